@@ -1,0 +1,84 @@
+// A tensor seen as one matrix per head.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "core/matrix.h"
+
+namespace flash {
+
+// A "head" is a position in the result's leading dimensions, counted in row-major order. Each
+// leading size of an operand divides the result's, and consecutive positions share an entry: size 1
+// is broadcasting, and any other divisor is grouped heads. The operand's own matrices are "slices".
+class Operand {
+ public:
+  Operand() = default;
+
+  Operand(Matrix first, std::span<const Index> sizes, std::span<const Index> strides,
+          std::span<const Index> result_sizes)
+      : first_(first) {
+    Index heads = 1;
+    for (Index d = std::ssize(result_sizes) - 1; d >= 0; heads *= result_sizes[d--]) {
+      if (sizes[d] <= 1 || strides[d] == 0 || result_sizes[d] == 0) continue;
+      const Axis axis{heads * (result_sizes[d] / sizes[d]), sizes[d], strides[d]};
+      if (!axes_.empty() && axes_.back().continues_in(axis)) {
+        axes_.back().size *= axis.size;
+      } else {
+        axes_.push_back(axis);
+      }
+      slices_ *= axis.size;
+    }
+  }
+
+  explicit operator bool() const { return bool(first_); }
+  // The shape, strides and type that all slices have.
+  const Matrix& layout() const { return first_; }
+  Index slices() const { return slices_; }
+
+  Matrix at(Index head) const {
+    Index offset = 0;
+    for (const Axis& axis : axes_) offset += axis.position(head) * axis.stride;
+    return moved(offset);
+  }
+
+  Index slice_of(Index head) const {
+    Index slice = 0, inner = 1;
+    for (const Axis& axis : axes_) {
+      slice += axis.position(head) * inner;
+      inner *= axis.size;
+    }
+    return slice;
+  }
+
+  Matrix slice(Index index) const {
+    Index offset = 0;
+    for (const Axis& axis : axes_) {
+      offset += index % axis.size * axis.stride;
+      index /= axis.size;
+    }
+    return moved(offset);
+  }
+
+ private:
+  struct Axis {
+    Index heads_per_step, size, stride;
+
+    Index position(Index head) const { return head / heads_per_step % size; }
+    bool continues_in(const Axis& outer) const {
+      return outer.heads_per_step == heads_per_step * size && outer.stride == stride * size;
+    }
+  };
+
+  Matrix moved(Index elements) const {
+    Matrix matrix = first_;
+    matrix.data += elements * size_of(matrix.dtype);
+    return matrix;
+  }
+
+  Matrix first_;
+  std::vector<Axis> axes_;  // innermost first
+  Index slices_ = 1;
+};
+
+}  // namespace flash

@@ -1,0 +1,74 @@
+// Tile classification: the one place that decides which scores are computed, and which are masked.
+#pragma once
+
+#include <array>
+#include <vector>
+
+#include "core/problem.h"
+
+namespace flash {
+
+// Scores are skipped in square cells of this side, and blocks start on cell boundaries.
+constexpr Index kCell = 16;
+// The most queries in a tile.
+constexpr Index kPanel = 64;
+
+// What a mask does to the scores of a cell.
+enum class Cover : std::uint8_t { kClear, kPartial, kHidden };
+
+// One `Cover` per cell of a mask. Heads and rows that share the mask's memory share these too.
+class MaskSummary {
+ public:
+  MaskSummary() = default;
+  explicit MaskSummary(const Operand& mask);
+
+  // The summary is complete once each of `parts()` has been scanned, in any order, on any thread.
+  Index parts() const { return cells_.empty() ? 0 : mask_->slices() * cell_rows_; }
+  Index elements() const { return std::ssize(cells_) * kCell * std::min(rows_, kCell); }
+  void scan(Index part);
+
+  struct Slice {
+    const Cover* cells = nullptr;
+    Index row_step = 0, col_step = 0;
+
+    Cover at(Index query, Index key) const {
+      return cells ? cells[query / kCell * row_step + key / kCell * col_step] : Cover::kClear;
+    }
+  };
+  Slice slice(Index head) const;
+
+ private:
+  const Operand* mask_ = nullptr;
+  Index rows_ = 0, cols_ = 0, cell_rows_ = 0, cell_cols_ = 0;
+  std::vector<Cover> cells_;
+};
+
+using MaskSummaries = std::array<MaskSummary, kMasks>;
+
+// A rectangle of scores that has to be computed.
+struct Tile {
+  Range queries, keys;
+  std::array<Range, kMasks> masked;  // the keys on which each mask has an effect
+};
+
+class TileClassifier {
+ public:
+  TileClassifier(const Band& band, const MaskSummaries& masks, Index head);
+
+  // The most tiles that a block can have.
+  static Index capacity(BlockSize block) {
+    return ceil_div(block.queries, kPanel) * ceil_div(block.keys, kCell);
+  }
+
+  // Covers the visible cells of queries x keys with tiles, and returns the part of `room` used.
+  // A tile lies in one panel, counted from the first query.
+  std::span<Tile> cover(Range queries, Range keys, Tile* room) const;
+
+ private:
+  Tile classify_strip(Range panel, Range strip) const;
+
+  Band band_;
+  std::array<MaskSummary::Slice, kMasks> masks_;
+};
+
+}  // namespace flash

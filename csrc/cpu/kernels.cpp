@@ -1,0 +1,66 @@
+#include "cpu/kernels.h"
+
+#include <stdexcept>
+
+namespace flash::cpu {
+
+extern const Kernels kAvx512, kAvx2, kNeon, kBaseline;
+
+namespace {
+
+struct Isa {
+  const char* name;
+  const Kernels* kernels;
+};
+
+const std::vector<Isa>& isas() {
+  static const std::vector<Isa> supported = [] {
+    std::vector<Isa> found;
+#if defined(__x86_64__)
+    __builtin_cpu_init();
+    // Every processor with AVX2 and FMA has F16C, which older compilers cannot ask for.
+    const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+    if (avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
+        __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
+      found.push_back({"avx512", &kAvx512});
+    }
+    if (avx2) found.push_back({"avx2", &kAvx2});
+#elif defined(__aarch64__)
+    found.push_back({"neon", &kNeon});
+#endif
+    found.push_back({"baseline", &kBaseline});
+    return found;
+  }();
+  return supported;
+}
+
+std::atomic<std::size_t> selected{0};
+
+}  // namespace
+
+std::vector<std::string> supported_isas() {
+  std::vector<std::string> names;
+  for (const Isa& isa : isas()) names.push_back(isa.name);
+  return names;
+}
+
+void select_isa(const std::string& name) {
+  std::string choices;
+  for (std::size_t i = 0; i < isas().size(); ++i) {
+    if (isas()[i].name == name) return selected.store(i);
+    choices += (i ? ", " : "") + std::string(isas()[i].name);
+  }
+  throw std::invalid_argument("instruction set '" + name +
+                              "' is not one that this processor runs: " + choices);
+}
+
+std::string selected_isa() { return isas()[selected].name; }
+
+const Kernels& kernels() { return *isas()[selected].kernels; }
+
+Counters& counters() {
+  static Counters totals;
+  return totals;
+}
+
+}  // namespace flash::cpu

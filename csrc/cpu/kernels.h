@@ -1,0 +1,35 @@
+// The CPU kernels' entry points, and the choice between their instruction sets.
+#pragma once
+
+#include <atomic>
+#include <string>
+#include <vector>
+
+#include "core/problem.h"
+#include "cpu/threads.h"
+
+namespace flash::cpu {
+
+struct Kernels {
+  void (*forward)(const Problem&, const Threads&);
+  void (*backward)(const Problem&, const Gradients&, const Threads&);
+  // Runs at least this many floating-point operations as bare multiply-adds in registers, on the
+  // calling thread, and returns how many. Timing it gives the processor's arithmetic limit.
+  double (*multiply_adds)(double operations, DType);
+};
+
+// The instruction sets that this processor runs, fastest first.
+std::vector<std::string> supported_isas();
+// Throws std::invalid_argument for a name that is not among them.
+void select_isa(const std::string& name);
+std::string selected_isa();
+const Kernels& kernels();
+
+// Running totals over all calls, by which tests see what the kernels did.
+struct Counters {
+  std::atomic<Index> scores{0};   // scores computed, forward and backward
+  std::atomic<Index> workers{0};  // threads that were given attention tasks
+};
+Counters& counters();
+
+}  // namespace flash::cpu

@@ -1,0 +1,68 @@
+// Applies the masks and the band to a tile of scores.
+#pragma once
+
+#include "cpu/matmul/pack.h"
+
+namespace flash::cpu {
+namespace {
+
+// A hidden score is -inf even if it was NaN, as it would be in a tile that is skipped.
+template <class T>
+FLASH_INLINE void add_bias(T* scores, Vec<T> bias) {
+  store(scores, bias == -kInfinity<T> ? bias : load(scores) + bias);
+}
+
+template <class T>
+void add_mask(const Matrix& mask, Rows<T> scores) {
+  with_mask_type<T>(mask.dtype, [mask, scores]<class Stored>() {
+    if (mask.row_stride != 0 && mask.rows > 1) {
+      return for_each_column<T, Stored>(
+          mask, [scores](Index j, Index i, Vec<T> bias) { add_bias(scores[j] + i, bias); });
+    }
+    for (Index first = 0; first < mask.cols; first += kLanes<T>) {
+      const Index count = std::min<Index>(kLanes<T>, mask.cols - first);
+      T per_key[kLanes<T>];
+      store(per_key,
+            load_as<T>(mask.row<Stored>(0) + first * mask.col_stride, count, mask.col_stride));
+      for (Index j = 0; j < count; ++j) {
+        for (Index i = 0; i < mask.rows; i += kLanes<T>) {
+          add_bias(scores[first + j] + i, splat(per_key[j]));
+        }
+      }
+    }
+  });
+}
+
+template <class T>
+void apply_band(const Band& band, const Tile& tile, Rows<T> scores) {
+  for (Index i = tile.queries.begin; i < tile.queries.end; i += kLanes<T>) {
+    const auto hide = [&](Range keys) {
+      for (Index j = keys.begin; j < keys.end; ++j) {
+        // The lanes that see key j, clamped so that T holds them exactly.
+        const T first = std::clamp<Index>(j - band.highest - i, -1, kLanes<T>);
+        const T last = std::clamp<Index>(j - band.lowest - i, -1, kLanes<T>);
+        const Vec<T> lane = iota<T, kLanes<T>>();
+        T* at = scores[j - tile.keys.begin] + (i - tile.queries.begin);
+        const Vec<T> from_first = lane >= first ? load(at) : splat(-kInfinity<T>);
+        store(at, lane <= last ? from_first : splat(-kInfinity<T>));
+      }
+    };
+    const Range inside = band.seen_by_all(tile.queries.piece(i, kLanes<T>));
+    hide(tile.keys.clipped({tile.keys.begin, inside.begin}));
+    hide(tile.keys.clipped({inside.end, tile.keys.end}));
+  }
+}
+
+template <class T>
+void apply_masks(const Problem& problem, Index head, const Tile& tile, Rows<T> scores) {
+  for (int m = 0; m < kMasks; ++m) {
+    const Range keys = tile.masked[m];
+    if (keys.empty()) continue;
+    add_mask(problem.masks[m].at(head).block(tile.queries, keys),
+             scores.from(keys.begin - tile.keys.begin));
+  }
+  apply_band(problem.band, tile, scores);
+}
+
+}  // namespace
+}  // namespace flash::cpu

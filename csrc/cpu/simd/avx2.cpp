@@ -1,0 +1,44 @@
+#if defined(__x86_64__)
+#include "cpu/simd/prelude.h"
+
+FLASH_TARGET_BEGIN("avx2,fma,f16c")
+
+namespace flash::cpu {
+namespace {
+
+constexpr int kVectorBytes = 32;
+constexpr int kTileVectors = 2, kTileAccumulators = 12;
+
+using Floats = Pack<float, 8>;
+using Doubles = Pack<double, 4>;
+using Shorts = Pack<std::uint16_t, 8>;
+using Words = Pack<std::uint32_t, 8>;
+using Bytes = Pack<std::uint8_t, 8>;
+
+FLASH_INLINE Floats maximum(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+FLASH_INLINE Doubles maximum(Doubles a, Doubles b) { return _mm256_max_pd(a, b); }
+FLASH_INLINE Words widen(Bytes x) {
+  return Words(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(reinterpret_cast<long long>(x))));
+}
+FLASH_INLINE Words widen(Shorts x) { return Words(_mm256_cvtepu16_epi32(__m128i(x))); }
+FLASH_INLINE Shorts narrow(Words x) {
+  const __m256i words = __m256i(x);
+  return Shorts(
+      _mm_packus_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1)));
+}
+FLASH_INLINE Floats from_half(Shorts x) { return _mm256_cvtph_ps(__m128i(x)); }
+FLASH_INLINE Shorts to_half(Floats x) {
+  return Shorts(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+}  // namespace
+}  // namespace flash::cpu
+
+#include "cpu/instantiate.h"
+
+namespace flash::cpu {
+extern constinit const Kernels kAvx2 = kKernels;
+}
+
+FLASH_TARGET_END
+#endif

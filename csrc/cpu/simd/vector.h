@@ -1,0 +1,91 @@
+// Vector operations that are the same on every instruction set.
+//
+// An instruction set's file defines, ahead of this header:
+//   kVectorBytes                     the width of a register
+//   kTileVectors, kTileAccumulators  the width and the area of the register tile, in registers
+//   maximum(a, b)                    lane by lane; NaN where b is NaN
+//   widen, narrow                    between 8- or 16-bit and 32-bit unsigned lanes
+//   from_half, to_half               between IEEE half, as 16-bit lanes, and float
+#pragma once
+
+namespace flash::cpu {
+namespace {
+
+template <class T>
+constexpr int kLanes = kVectorBytes / sizeof(T);
+template <class T>
+using Vec = Pack<T, kLanes<T>>;
+
+template <class T>
+constexpr T kInfinity = std::numeric_limits<T>::infinity();
+
+// The signed integer as wide as T. Comparing two Vec<T> gives a vector of these.
+template <class T>
+using IntOf = std::conditional_t<sizeof(T) == 8, std::int64_t, std::int32_t>;
+
+template <class T>
+FLASH_INLINE Vec<T> splat(T x) {
+  return x - Vec<T>{};
+}
+
+template <class T>
+FLASH_INLINE Vec<T> load(const T* from) {
+  Vec<T> v;
+  std::memcpy(&v, from, sizeof v);
+  return v;
+}
+
+// Through a vector type, not memcpy, which would make the compiler reload every pointer after it.
+template <class T>
+FLASH_INLINE void store(T* to, Vec<T> v) {
+  typedef T Unaligned __attribute__((vector_size(kVectorBytes), aligned(sizeof(T))));
+  *reinterpret_cast<Unaligned*>(to) = v;
+}
+
+// 0, 1, 2, ... in `kSize` lanes.
+template <class T, int kSize>
+FLASH_INLINE Pack<T, kSize> iota() {
+  Pack<T, kSize> v{};
+  FLASH_UNROLL for (int i = 0; i < kSize; ++i) v[i] = i;
+  return v;
+}
+
+// Cuts a and b into runs of kRun lanes, and alternates a's and b's even runs, or their odd runs.
+template <int kRun, bool kOdd, class V, int... kLane>
+FLASH_INLINE V alternate(V a, V b, std::integer_sequence<int, kLane...>) {
+  constexpr int kSize = sizeof...(kLane);
+#define FLASH_SOURCE_LANES ((kLane & kRun ? kSize + kLane - kRun : kLane) + kOdd * kRun)...
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, FLASH_SOURCE_LANES);
+#else
+  return __builtin_shuffle(a, b, decltype(a < b){FLASH_SOURCE_LANES});
+#endif
+#undef FLASH_SOURCE_LANES
+}
+
+template <class T, int kRun, bool kOdd>
+FLASH_INLINE Vec<T> alternate(Vec<T> a, Vec<T> b) {
+  return alternate<kRun, kOdd>(a, b, std::make_integer_sequence<int, kLanes<T>>{});
+}
+
+// Transposes a square of kLanes vectors, by exchanging ever smaller off-diagonal blocks.
+template <class T, int kRun = kLanes<T> / 2>
+FLASH_INLINE void transpose(Vec<T>* rows) {
+  FLASH_UNROLL for (int i = 0; i < kLanes<T>; ++i) {
+    if (i & kRun) continue;
+    const Vec<T> a = rows[i], b = rows[i + kRun];
+    rows[i] = alternate<T, kRun, false>(a, b);
+    rows[i + kRun] = alternate<T, kRun, true>(a, b);
+  }
+  if constexpr (kRun > 1) transpose<T, kRun / 2>(rows);
+}
+
+template <class T, int kRun = kLanes<T> / 2>
+FLASH_INLINE T sum_lanes(Vec<T> v) {
+  v += alternate<T, kRun, true>(v, v);
+  if constexpr (kRun > 1) return sum_lanes<T, kRun / 2>(v);
+  return v[0];
+}
+
+}  // namespace
+}  // namespace flash::cpu

@@ -1,0 +1,78 @@
+// The softmax of a tile, online in the forward and recomputed in the backward.
+//
+// Scores stay in natural units until the maximum is subtracted. Folding log2(e) into the scale
+// would save a multiplication, but a bias of finfo.min would then overflow.
+#pragma once
+
+#include "cpu/matmul/pack.h"
+#include "cpu/simd/exp.h"
+
+namespace flash::cpu {
+namespace {
+
+// The running maximum starts finite, so a row with no visible key never computes -inf - -inf.
+template <class T>
+constexpr T kNoMaximum = std::numeric_limits<T>::lowest();
+
+// The factor that turns a row's exponentials into weights. A row with no key gets zeros.
+template <class T>
+T normaliser(T sum) {
+  return sum == 0 ? 0 : 1 / sum;
+}
+
+template <class T>
+FLASH_INLINE Vec<T> column_maximum(Rows<T> column, Index keys, Vec<T> start) {
+  constexpr int kChains = 4;  // hides the instruction's latency
+  Vec<T> chains[kChains] = {start, start, start, start};
+  Index j = 0;
+  for (; j + kChains <= keys; j += kChains) {
+    FLASH_UNROLL for (int c = 0; c < kChains; ++c) {
+      chains[c] = maximum(chains[c], load(column[j + c]));
+    }
+  }
+  for (; j < keys; ++j) chains[0] = maximum(chains[0], load(column[j]));
+  return maximum(maximum(chains[0], chains[1]), maximum(chains[2], chains[3]));
+}
+
+// Turns scores into exp(score - maximum), and brings each query's `max` and `sum` up to date.
+// `decay` receives the factor by which the results summed so far shrink.
+template <class T, class Keep>
+void online_softmax(const Tile& tile, Rows<T> scores, T* max, T* sum, T* decay, Keep dropout) {
+  const Index keys = tile.keys.size(), queries = tile.queries.size();
+  for (Index i = 0; i < queries; i += kLanes<T>) {
+    const Rows<T> column = scores.from(0, i);
+    const Keep keep = dropout.lanes_from(i);
+    const Vec<T> old_max = load(max + i), new_max = column_maximum(column, keys, old_max);
+    Vec<T> tile_sum{};
+    FLASH_PRAGMA(GCC unroll 2) for (Index j = 0; j < keys; ++j) {
+      const Vec<T> weight = exp_nonpositive<T>(load(column[j]) - new_max);
+      tile_sum += weight;
+      store(column[j], keep(j, weight));
+    }
+    const Vec<T> shrink = exp_nonpositive<T>(old_max - new_max);
+    store(max + i, new_max);
+    store(sum + i, load(sum + i) * shrink + tile_sum);
+    store(decay + i, shrink);
+  }
+}
+
+// Turns scores into the weights P that dropout keeps, and `grads` from dP into
+// dS = P * (dP - delta), where delta is the query's sum of P * dP.
+template <class T, class Keep>
+void softmax_gradient(const Tile& tile, Rows<T> scores, Rows<T> grads, const T* max,
+                      const T* inverse_sum, const T* delta, Keep dropout) {
+  const Index keys = tile.keys.size(), queries = tile.queries.size();
+  for (Index i = 0; i < queries; i += kLanes<T>) {
+    const Keep keep = dropout.lanes_from(i);
+    const Vec<T> shift = load(max + i), factor = load(inverse_sum + i), mean = load(delta + i);
+    FLASH_PRAGMA(GCC unroll 2) for (Index j = 0; j < keys; ++j) {
+      const Vec<T> weight = exp_nonpositive<T>(load(scores[j] + i) - shift) * factor;
+      const Vec<T> kept = keep(j, weight), grad = keep(j, load(grads[j] + i));
+      store(scores[j] + i, kept);
+      store(grads[j] + i, weight * (grad - mean));
+    }
+  }
+}
+
+}  // namespace
+}  // namespace flash::cpu

@@ -1,0 +1,91 @@
+// What the forward and the backward share: a thread's scratch, and its walk over tiles of scores.
+#pragma once
+
+#include "cpu/dropout.h"
+#include "cpu/mask.h"
+#include "cpu/query_block.h"
+
+namespace flash::cpu {
+namespace {
+
+template <class T>
+class alignas(kCacheLine) Worker {
+ public:
+  Index scores_computed() const { return scores_computed_; }
+
+ protected:
+  Worker(const Problem& problem, BlockSize block)
+      : problem_(problem),
+        block_(block),
+        dropout_(problem.dropout, block.keys),
+        scores_(block.keys, std::min(block.queries, kPanel)),
+        queries_(block.queries, problem.key_width(), problem.queries()),
+        key_buffer_(block.keys, problem.key_width()),
+        value_buffer_(block.keys, problem.value_width()),
+        tiles_(TileClassifier::capacity(block)) {}
+
+  void start_task(const Task& task) {
+    task_ = task;
+    key_ = problem_.key.at(task.head);
+    value_ = problem_.value.at(task.head);
+    queries_.pack(problem_.query.at(task.head), task.queries, problem_.scale);
+    dropout_.start_head(task.head);
+  }
+
+  // The tiles to compute in this block of keys. If there are any, the block is made ready.
+  std::span<Tile> start_keys(const TileClassifier& classifier, Range keys) {
+    const std::span<Tile> tiles = classifier.cover(task_.queries, keys, tiles_.data());
+    Range used;
+    for (const Tile& tile : tiles) used = used.hull(tile.keys);
+    if (used.empty()) return tiles;
+    const bool reused = task_.queries.size() > kCell;
+    first_key_ = used.begin;
+    keys_ = stage<T>(key_.block(used), key_buffer_, reused);
+    values_ = stage<T>(value_.block(used), value_buffer_, reused);
+    dropout_.start_keys(used);
+    return tiles;
+  }
+
+  Rows<T> keys_of(const Tile& tile) const { return keys_.from(tile.keys.begin - first_key_); }
+  Rows<T> values_of(const Tile& tile) const { return values_.from(tile.keys.begin - first_key_); }
+
+  // Leaves the tile's scaled and masked scores in `scores_`.
+  void compute_scores(const Tile& tile) {
+    queries_.multiply(keys_of(tile), tile, scores_);
+    apply_masks<T>(problem_, task_.head, tile, scores_);
+    scores_computed_ += tile.queries.size() * tile.keys.size();
+  }
+
+  const Problem& problem_;
+  BlockSize block_;
+  WeightDropout<T> dropout_;
+  RowBuffer<T> scores_;
+
+ private:
+  QueryBlock<T> queries_;
+  RowBuffer<T> key_buffer_, value_buffer_;
+  Scratch<Tile> tiles_;
+  Task task_;
+  Matrix key_, value_;
+  Rows<T> keys_, values_;
+  Index first_key_ = 0, scores_computed_ = 0;
+};
+
+// Runs all tasks of a schedule, on one `Pass(arguments...)` per worker.
+template <class Pass, class... Arguments>
+void run_tasks(const Schedule& schedule, Index batch, const Threads& threads,
+               Arguments&... arguments) {
+  std::vector<Pass> passes;
+  passes.reserve(schedule.workers());
+  for (int w = 0; w < schedule.workers(); ++w) passes.emplace_back(arguments...);
+  TaskQueue queue(schedule.tasks(), batch);
+  threads.run(schedule.workers(), [&](int worker) {
+    [[maybe_unused]] const FlushDenormals flush;
+    queue.drain([&](Index task) { passes[worker].run(task); });
+  });
+  for (const Pass& pass : passes) counters().scores += pass.scores_computed();
+  counters().workers += schedule.workers();
+}
+
+}  // namespace
+}  // namespace flash::cpu

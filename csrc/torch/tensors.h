@@ -1,0 +1,104 @@
+// Torch's tensors, through its stable ABI, as the kernels' operands.
+#pragma once
+
+#include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/tensor.h>
+
+#include <optional>
+#include <sstream>
+#include <string>
+
+#include "core/dropout.h"
+#include "core/operand.h"
+#include "cpu/threads.h"
+
+namespace flash::binding {
+
+using Shape = std::vector<Index>;
+
+std::ostream& operator<<(std::ostream& out, const Shape& shape);
+std::ostream& operator<<(std::ostream& out, DType dtype);
+
+template <class... Parts>
+void require(bool condition, const Parts&... message) {
+  if (condition) [[likely]]
+    return;
+  std::ostringstream text;
+  ((text << "flash_ext: ") << ... << message);
+  throw std::runtime_error(text.str());
+}
+
+// A strided CPU tensor of a type that the kernels know, whose storage holds all its elements.
+class Tensor {
+ public:
+  Tensor(torch::stable::Tensor tensor, const char* name);
+
+  // Uninitialised. `strides` defaults to row-major.
+  static Tensor empty(const Shape& shape, DType dtype, Shape strides = {});
+  // Uninitialised, with rows as far out in memory as this tensor's, so that heads which are
+  // interleaved here are interleaved there. flash_ext/layout.py predicts the same strides.
+  Tensor empty_like(Index cols) const;
+  void zero();
+
+  const char* name() const { return name_; }
+  DType dtype() const { return dtype_; }
+  const Shape& shape() const { return shape_; }
+  Index rank() const { return std::ssize(shape_); }
+  Index numel() const { return tensor_.numel(); }
+  // Sizes and strides count from the end, as broadcasting does: -1 is the columns. Before the first
+  // dimension, sizes are 1. A dimension of size 1 has stride 0.
+  Index size(Index dim) const { return rank() + dim < 0 ? 1 : shape_[rank() + dim]; }
+  Index stride(Index dim) const { return size(dim) == 1 ? 0 : strides_[rank() + dim]; }
+  Shape leading() const { return {shape_.begin(), shape_.end() - std::min<Index>(rank(), 2)}; }
+
+  void expect(const Shape& shape, DType dtype) const;
+  // One rows x cols matrix for each position in `leading`.
+  Operand operand(const Shape& leading, Index rows, Index cols, DType as) const;
+  Operand operand(const Shape& leading) const {
+    return operand(leading, size(-2), size(-1), dtype_);
+  }
+  // One element for each position in the first `rank()` dimensions of `leading`.
+  Operand per_prefix(const Shape& leading) const;
+
+  StableIValue boxed() const { return torch::stable::detail::from(tensor_); }
+
+ private:
+  torch::stable::Tensor tensor_;
+  const char* name_;
+  DType dtype_;
+  Shape shape_, strides_;
+  char* data_;
+};
+
+inline Shape with_matrix(Shape leading, Index rows, Index cols) {
+  leading.insert(leading.end(), {rows, cols});
+  return leading;
+}
+
+// Reads a boxed call's arguments in the order of its schema. The callee owns them, so all are read
+// before any is checked.
+class Arguments {
+ public:
+  using OptionalTensor = std::optional<torch::stable::Tensor>;
+
+  explicit Arguments(StableIValue* stack) : next_(stack) {}
+
+  template <class T>
+  T next() {
+    return torch::stable::detail::to<T>(*next_++);
+  }
+
+ private:
+  StableIValue* next_;
+};
+
+std::optional<Tensor> optional_tensor(const Arguments::OptionalTensor& tensor, const char* name);
+
+// `seed` has one element for each position in a prefix of `leading`, or broadcasts to it.
+Dropout describe_dropout(double probability, const std::optional<Tensor>& seed,
+                         const Shape& leading);
+
+// Torch's intra-op pool, which follows torch.set_num_threads.
+cpu::Threads torch_threads();
+
+}  // namespace flash::binding

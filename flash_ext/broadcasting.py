@@ -1,0 +1,47 @@
+"""Brings the leading dimensions of query, key and value into the form that a `Problem` has."""
+
+import math
+
+from torch import Tensor
+
+from flash_ext import checks
+from flash_ext.errors import ArgumentError
+
+
+def align_leading(
+    query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Views in which the query has the result's leading shape, and key and value share theirs."""
+    if query.shape[:-2] == key.shape[:-2] == value.shape[:-2]:
+        return query, key, value
+    given = query, key, value
+    rank = max(tensor.dim() for tensor in given)
+    query, key, value = (t if t.dim() == rank else t[(None,) * (rank - t.dim())] for t in given)
+    result, shared = [], []
+    for dim in range(rank - 2):
+        heads, key_heads, value_heads = sizes = query.shape[dim], key.shape[dim], value.shape[dim]
+        common = key_heads if value_heads == 1 else value_heads
+        if enable_gqa and dim == rank - 3:
+            if any(size != heads and (size == 0 or heads % size) for size in sizes):
+                raise ArgumentError(
+                    "with enable_gqa, the heads of key and value must divide the query's, but "
+                    + checks.shapes(*given)
+                )
+            if key_heads not in (1, common):  # groups of two sizes: the one case that copies
+                common = math.lcm(key_heads, value_heads)
+                key = key.repeat_interleave(common // key_heads, dim)
+                value = value.repeat_interleave(common // value_heads, dim)
+        else:
+            heads = common if heads == 1 else heads
+            if not all(size == 1 or size == heads for size in sizes):
+                hint = "; grouped heads need enable_gqa=True" if dim == rank - 3 else ""
+                raise ArgumentError(
+                    f"the leading dimensions do not broadcast: {checks.shapes(*given)}{hint}"
+                )
+        result.append(heads)
+        shared.append(common)
+    return _expand(query, result), _expand(key, shared), _expand(value, shared)
+
+
+def _expand(tensor: Tensor, leading: list[int]) -> Tensor:
+    return tensor if list(tensor.shape[:-2]) == leading else tensor.expand(*leading, -1, -1)

@@ -1,0 +1,107 @@
+"""Checks of the attention functions' arguments. Each error names the argument and its value."""
+
+import math
+import numbers
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flash_ext.errors import ArgumentError
+
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+def dense_tensor(name: str, tensor: Any) -> None:
+    if not isinstance(tensor, Tensor):
+        raise ArgumentError(f"{name} must be a tensor, not {type(tensor).__name__}")
+    if tensor.is_nested or tensor.layout != torch.strided:
+        kind = "nested" if tensor.is_nested else tensor.layout
+        raise ArgumentError(f"{name} must be a dense tensor, not {kind}")
+
+
+def same_device(name: str, tensor: Tensor, query: Tensor) -> None:
+    if not (tensor.is_cpu and query.is_cpu) and tensor.device != query.device:
+        raise ArgumentError(f"{name} is on {tensor.device}, but query is on {query.device}")
+
+
+def operands(query: Tensor, key: Tensor, value: Tensor) -> None:
+    """All but the leading dimensions."""
+    dtype = query.dtype
+    if dtype not in _DTYPES or key.dtype != dtype or value.dtype != dtype:
+        raise ArgumentError(
+            "query, key and value must share a dtype among float64, float32, bfloat16 and float16, "
+            f"but have {dtype}, {key.dtype} and {value.dtype}"
+        )
+    same_device("key", key, query)
+    same_device("value", value, query)
+    if query.dim() < 2 or key.dim() < 2 or value.dim() < 2:
+        raise ArgumentError(f"two or more dimensions are needed, but {shapes(query, key, value)}")
+    if query.size(-1) != key.size(-1):
+        raise ArgumentError(f"query and key differ in width: {shapes(query, key, value)}")
+    if key.size(-2) != value.size(-2):
+        raise ArgumentError(f"key and value differ in length: {shapes(query, key, value)}")
+
+
+def shapes(query: Tensor, key: Tensor, value: Tensor) -> str:
+    return f"query is {tuple(query.shape)}, key {tuple(key.shape)} and value {tuple(value.shape)}"
+
+
+def broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:
+    pairs = zip(shape[::-1], to[::-1], strict=False)
+    return len(shape) <= len(to) and all(size == 1 or size == full for size, full in pairs)
+
+
+def mask(name: str, tensor: Tensor, query: Tensor, key: Tensor) -> None:
+    dense_tensor(name, tensor)
+    same_device(name, tensor, query)
+    if tensor.dtype not in (torch.bool, torch.float32, query.dtype):
+        raise ArgumentError(
+            f"{name} must be torch.bool, torch.float32 or the query's {query.dtype}, "
+            f"not {tensor.dtype}"
+        )
+    scores = (*query.shape[:-1], key.size(-2))
+    if not broadcasts(tensor.shape, scores):
+        raise ArgumentError(
+            f"{name} of shape {tuple(tensor.shape)} does not broadcast to the scores' {scores}"
+        )
+
+
+def number(name: str, value: Any) -> float:
+    """A finite number. Like torch, it may come as a tensor of one element that has no gradient."""
+    if isinstance(value, Tensor) and value.numel() == 1 and not value.requires_grad:
+        value = value.item()
+    if not isinstance(value, (float, numbers.Real, torch.SymFloat)):
+        raise ArgumentError(f"{name} must be a number, not {value!r}")
+    if not -math.inf < value < math.inf:
+        raise ArgumentError(f"{name} must be finite, not {value}")
+    return float(value)
+
+
+def probability(name: str, value: Any) -> float:
+    value = number(name, value)
+    if not 0 <= value <= 1:
+        raise ArgumentError(f"{name} must lie in [0, 1], not {value}")
+    return value
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, (int, torch.SymBool)):
+        raise ArgumentError(f"{name} must be a bool, not {value!r}")
+    return bool(value)
+
+
+def block_size(value: Any) -> tuple[int, int]:
+    if value is None:
+        return 0, 0
+    try:
+        queries, keys = map(operator.index, value)
+    except (TypeError, ValueError):
+        queries = keys = 0
+    if queries <= 0 or keys <= 0:
+        raise ArgumentError(
+            f"block_size must be None or two positive integers (queries, keys), not {value!r}"
+        )
+    return min(queries, 2**31), min(keys, 2**31)

@@ -1,0 +1,76 @@
+"""Attaches derivatives to our operators, in a way that all of torch's transforms follow.
+
+`torch.library.register_autograd` fails under `torch.func`, and `torch.compile` cannot trace every
+`autograd.Function`. So each operator's autograd kernel applies its `Function` at one level of
+transforms, as a built-in operator's kernel does, and leaves the other levels to the dispatcher.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import forward_ad
+
+_transforms_active = torch._C._are_functorch_transforms_active
+
+
+def needs_grad(values: Iterable[Tensor | None]) -> bool:
+    if torch.is_grad_enabled():
+        for value in values:
+            if value is not None and value.requires_grad:
+                return True
+    return False
+
+
+def below_autograd(operator: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+    """Runs an operator's kernel, for use inside its `Function.forward`."""
+    if not _transforms_active():
+        with torch._C._AutoDispatchBelowAutograd():
+            return operator(*arguments)
+    # Function.apply switches both modes off, which would blind the transforms further out.
+    with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):  # noqa: SIM117
+        with torch._C._AutoDispatchBelowAutograd():
+            return operator(*arguments)
+
+
+def _has_tangent(tensors: Iterable[Tensor | None]) -> bool:
+    return any(t is not None and forward_ad.unpack_dual(t).tangent is not None for t in tensors)
+
+
+def differentiate(
+    library: torch.library.Library,
+    operator: Any,
+    function: type[torch.autograd.Function],
+    decomposition: Callable[..., Any],
+) -> Callable[..., Any]:
+    """Gives `operator` its derivatives, and returns the quickest way to call it.
+
+    Reverse mode is `function`. Forward mode runs `decomposition`, the same computation in plain
+    torch operators, whose tangents torch works out to any order.
+    """
+    schema = operator._schema.arguments
+    positions = [i for i, argument in enumerate(schema) if "Tensor" in str(argument.type)]
+    apply_at_this_level = super(torch.autograd.Function, function).apply  # type: ignore[attr-defined]
+
+    def kernel(*arguments: Any) -> Any:
+        tensors = [arguments[i] for i in positions]
+        if forward_ad._current_level >= 0 and _has_tangent(tensors):
+            return decomposition(*arguments)
+        if not needs_grad(tensors):
+            with torch._C._AutoDispatchBelowAutograd():
+                return operator(*arguments)
+        if not _transforms_active():
+            return apply_at_this_level(*arguments)
+        with enable_single_level_autograd_function():
+            return apply_at_this_level(*arguments)
+
+    def call(*arguments: Any) -> Any:
+        # Plain eager calls spare themselves the dispatcher's round trip to `kernel`.
+        if torch.compiler.is_compiling() or _transforms_active() or torch.jit.is_tracing():
+            return operator(*arguments)
+        return kernel(*arguments)
+
+    library.impl(operator, kernel, "Autograd")
+    return call

@@ -1,0 +1,21 @@
+"""The memory layout of the attention operators' results."""
+
+from torch import Tensor
+
+
+def empty_like(model: Tensor, cols: int) -> Tensor:
+    """An uninitialised tensor of `model`'s shape, but `cols` wide.
+
+    Its rows lie as far out in memory as `model`'s. Heads that are interleaved in the rows of a
+    projection thus come back interleaved, and merging them costs no copy.
+    """
+    rows = model.dim() - 2
+    place = rows
+    while place > 0 and model.shape[rows] > 1:
+        inside_a_row = 0 < model.stride(place - 1) < model.stride(rows)
+        if model.shape[place - 1] > 1 and not inside_a_row:
+            break
+        place -= 1
+    leading = model.shape[:rows]
+    stored = model.new_empty(*leading[:place], model.shape[rows], *leading[place:], cols)
+    return stored.movedim(place, rows)

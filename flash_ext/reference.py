@@ -1,0 +1,52 @@
+"""Attention by its definition, in quadratic memory: the oracle for tests and benchmarks."""
+
+import math
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from flash_ext import dropout_bits
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    align: Literal["top_left", "bottom_right"] = "top_left",
+) -> Tensor:
+    """What `flash_ext.scaled_dot_product_attention` computes, in the inputs' own dtype.
+
+    After the same `torch.manual_seed`, both drop the same weights.
+    """
+    if enable_gqa and query.dim() > 2:
+        key, value = (
+            t.repeat_interleave(query.shape[-3] // t.shape[-3], -3) if t.dim() > 2 else t
+            for t in (key, value)
+        )
+    queries, keys = query.shape[-2], key.shape[-2]
+    leading = torch.broadcast_shapes(query.shape[:-2], key.shape[:-2], value.shape[:-2])
+    row = torch.arange(queries, device=query.device)[:, None]
+    column = torch.arange(keys, device=query.device)
+    position = row + (keys - queries if align == "bottom_right" else 0)
+
+    scores = query @ key.mT * (max(query.shape[-1], 1) ** -0.5 if scale is None else scale)
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        scores = scores.masked_fill(~attn_mask, -math.inf)
+    elif attn_mask is not None:
+        scores = scores + attn_mask.to(scores.dtype)
+    if is_causal:
+        scores = scores.masked_fill(column > position, -math.inf)
+
+    no_key = (scores == -math.inf).all(-1, keepdim=True)
+    weights = scores.masked_fill(no_key, 0).softmax(-1).masked_fill(no_key, 0)
+    if dropout_p > 0:
+        bits = dropout_bits.DropoutBits(dropout_bits.draw_seed(), dropout_p, leading, query.device)
+        weights = weights * bits.keep(row, column) * dropout_bits.gain(dropout_p)
+    return weights @ value
