@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from bench import attention, measure
+from bench import attention, layer, measure
 from bench.report import Row, print_table
 
 
@@ -37,6 +37,10 @@ def _attention(arguments: argparse.Namespace) -> Iterable[Row]:
     return (attention.compare(c, arguments.seconds) for c in _cases(attention.SUITE, arguments))
 
 
+def _layer(arguments: argparse.Namespace) -> Iterable[Row]:
+    return (layer.compare(case, arguments.seconds) for case in _cases(layer.SUITE, arguments))
+
+
 def _parser() -> argparse.ArgumentParser:
     common = argparse.ArgumentParser(add_help=False)
     common.add_argument("--threads", type=int, default=torch.get_num_threads())
@@ -59,6 +63,14 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument(name, type=int)
     command.add_argument("--mask", choices=attention.MASKS)
     command.add_argument("--layout", choices=attention.LAYOUTS)
+
+    command = commands.add_parser("layer", parents=[shaped], help=layer.__doc__)
+    command.set_defaults(rows=_layer)
+    command.add_argument("shapes", nargs="*", type=_shape(3), metavar="BxNxWIDTH")
+    command.add_argument("--heads", type=int)
+    command.add_argument("--activation", choices=["relu", "gelu"])
+    for name in ("--compiled", "--ours-only"):
+        command.add_argument(name, action="store_true", default=None)
     return parser
 
 

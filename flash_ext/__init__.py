@@ -1,11 +1,20 @@
 """Exact, tiled attention for PyTorch, in linear memory."""
 
-from flash_ext import native, reference  # noqa: F401
+from flash_ext import reference
 from flash_ext.autograd import FlashAttention
-from flash_ext.functional import scaled_dot_product_attention
+from flash_ext.functional import scaled_dot_product_attention, varlen_attention
+from flash_ext.modules.attention import MultiheadAttention
+from flash_ext.modules.convert import convert
+from flash_ext.modules.encoder import TransformerEncoderLayer
+from flash_ext.override import override_sdpa
 
 __all__ = [
     "FlashAttention",
+    "MultiheadAttention",
+    "TransformerEncoderLayer",
+    "convert",
+    "override_sdpa",
     "reference",
     "scaled_dot_product_attention",
+    "varlen_attention",
 ]

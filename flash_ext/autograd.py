@@ -8,46 +8,47 @@ from torch import Tensor
 
 from flash_ext import higher_order, ops
 from flash_ext.derivatives import below_autograd, differentiate, needs_grad
-from flash_ext.problem import DIFFERENTIABLE, FIELDS, TENSORS, Problem
+from flash_ext.problem import DIFFERENTIABLE, FIELDS, TENSORS, Problem, gradient_names
+
+_GRADIENTS = len(DIFFERENTIABLE)
+_DEFAULTS = (None, None, None, *Problem._field_defaults.values(), False, True)
+_BACKWARD_TENSORS = (*Problem._fields, "out", "state", "out_grad", "lse_grad")
 
 
-def _save(ctx: Any, arguments: Sequence[Any], *tensors: Tensor) -> None:
+def _save(ctx: Any, arguments: Sequence[Any], *tensors: Tensor | None) -> None:
     ctx.options = arguments[TENSORS:FIELDS]
     ctx.save_for_backward(*arguments[:TENSORS], *tensors)
     ctx.set_materialize_grads(False)
-
-
-def _restore(ctx: Any) -> tuple[Problem, Sequence[Tensor]]:
-    saved = ctx.saved_tensors
-    return Problem(*saved[:TENSORS], *ctx.options), saved[TENSORS:]
 
 
 class FlashAttention(torch.autograd.Function):
     """Exact attention that keeps two numbers per query, and recomputes its tiles in the backward.
 
     `apply` takes the fields of a `flash_ext.problem.Problem` in order, of which query, key and
-    value are required, and returns the result and the backward's state.
+    value are required. It returns the result, the logsumexp if wanted, and the backward's state.
     `flash_ext.scaled_dot_product_attention` is the checked way to call it.
     """
 
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
-        problem = Problem(*arguments[:FIELDS])
-        for_backward = arguments[FIELDS] if len(arguments) > FIELDS else True
-        out, state = below_autograd(ops.attention, (*problem, for_backward))
-        _save(ctx, problem, out, state)
-        ctx.mark_non_differentiable(state)
-        return out, state
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+        arguments += _DEFAULTS[len(arguments) :]
+        out, lse, state = below_autograd(ops.attention, arguments)
+        _save(ctx, arguments, out, state)
+        ctx.lse_wanted = arguments[FIELDS]
+        ctx.mark_non_differentiable(*([state] if ctx.lse_wanted else [lse, state]))
+        return out, lse, state
 
     @staticmethod
     def backward(ctx: Any, *out_grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        needed = [*ctx.needs_input_grad, False, False][:DIFFERENTIABLE]
-        grads: list[Tensor | None] = [None] * max(len(ctx.needs_input_grad), DIFFERENTIABLE)
-        if out_grads[0] is not None:
-            problem, (out, state) = _restore(ctx)
-            results = _attention_backward(*problem, out, state, out_grads[0], *needed[3:])
-            grads[:DIFFERENTIABLE] = [g if n else None for g, n in zip(results, needed, strict=True)]
-        return tuple(grads)
+        out_grad, lse_grad, _ = out_grads
+        needed = (*ctx.needs_input_grad, False, False, False)[:_GRADIENTS]
+        *tensors, out, state = ctx.saved_tensors
+        if out_grad is None:
+            out_grad = out.new_zeros(()).expand_as(out)
+        lse_grad = lse_grad if ctx.lse_wanted else None
+        grads = _attention_backward(*tensors, *ctx.options, out, state, out_grad, lse_grad, *needed[3:])
+        wanted = [grad if need else None for grad, need in zip(grads, needed, strict=True)]
+        return *wanted, *(None,) * (len(ctx.needs_input_grad) - _GRADIENTS)
 
 
 class FlashAttentionBackward(torch.autograd.Function):
@@ -55,18 +56,31 @@ class FlashAttentionBackward(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
-        _, _, out_grad, *ctx.masks_wanted = arguments[FIELDS:]
-        _save(ctx, arguments, out_grad)
+        _, _, out_grad, lse_grad, *wanted = arguments[FIELDS:]
+        ctx.computed = gradient_names(wanted)
+        _save(ctx, arguments, out_grad, lse_grad)
         return below_autograd(ops.attention_backward, arguments)
 
     @staticmethod
-    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        problem, (out_grad,) = _restore(ctx)
-        *grads, out_grad_grad = higher_order.double_backward(
-            problem, out_grad, ctx.masks_wanted, cotangents, ctx.needs_input_grad[:DIFFERENTIABLE]
-        )
+    def backward(ctx: Any, *out_grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        *tensors, out_grad, lse_grad = ctx.saved_tensors
+        cotangents = {
+            name: cotangent
+            for name, cotangent in zip(DIFFERENTIABLE, out_grads, strict=True)
+            if cotangent is not None and name in ctx.computed
+        }
+        given = {"out_grad": out_grad, "lse_grad": lse_grad}
         # The result and the state are functions of the inputs, and counted in their gradients.
-        return *grads, *[None] * (FIELDS - DIFFERENTIABLE + 2), out_grad_grad, None, None
+        needed = [
+            name
+            for name, need in zip(_BACKWARD_TENSORS, ctx.needs_input_grad, strict=False)
+            if need and name in (*DIFFERENTIABLE, *given)
+        ]
+        grads = {}
+        if cotangents and needed:
+            problem = Problem(*tensors, *ctx.options)
+            grads = higher_order.double_backward(problem, given, cotangents, needed)
+        return *map(grads.get, _BACKWARD_TENSORS), None, None, None
 
 
 _attention = differentiate(ops.library, ops.attention, FlashAttention, higher_order.forward)
@@ -75,10 +89,10 @@ _attention_backward = differentiate(
 )
 
 
-def attend(problem: Problem) -> Tensor:
-    """The differentiable result of a problem that has been checked."""
+def attend(problem: Problem, lse_wanted: bool) -> tuple[Tensor, Tensor]:
+    """The differentiable result and `(..., L, 1)` logsumexp of a problem that has been checked."""
     # Under vmap, a tensor does not show that a gradient will be asked of it.
-    for_backward = needs_grad(problem[:DIFFERENTIABLE]) or (
+    for_backward = needs_grad(problem[:_GRADIENTS]) or (
         torch._C._are_functorch_transforms_active() and torch.is_grad_enabled()
     )
-    return _attention(*problem, for_backward)[0]
+    return _attention(*problem, lse_wanted, for_backward)[:2]

@@ -2,7 +2,6 @@
 
 import math
 import numbers
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -93,15 +92,12 @@ def flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
-def block_size(value: Any) -> tuple[int, int]:
-    if value is None:
-        return 0, 0
-    try:
-        queries, keys = map(operator.index, value)
-    except (TypeError, ValueError):
-        queries = keys = 0
-    if queries <= 0 or keys <= 0:
+def offsets(name: str, tensor: Any) -> Tensor:
+    """As int64 on the CPU. The kernels check the values, so that a compiled graph does too."""
+    dense_tensor(name, tensor)
+    if tensor.dtype not in (torch.int32, torch.int64) or tensor.dim() != 1 or len(tensor) == 0:
         raise ArgumentError(
-            f"block_size must be None or two positive integers (queries, keys), not {value!r}"
+            f"{name} must be a vector of one or more int32 or int64 offsets, "
+            f"not {tensor.dtype} of shape {tuple(tensor.shape)}"
         )
-    return min(queries, 2**31), min(keys, 2**31)
+    return tensor.cpu().long()

@@ -1,13 +1,15 @@
-"""The public attention function. It checks and normalises its arguments, once."""
+"""The public attention functions. They check and normalise their arguments, once."""
 
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from flash_ext import autograd, checks, cuda, dropout_bits
+from flash_ext import autograd, batching, checks, cuda, dropout_bits, nested, options  # noqa: F401
+from flash_ext.autocast import autocast_dtype, cast
 from flash_ext.broadcasting import align_leading
 from flash_ext.errors import ArgumentError
+from flash_ext.options import Align, Window
 from flash_ext.problem import Problem
 
 
@@ -22,15 +24,21 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
     block_size: tuple[int, int] | None = None,
-    align: Literal["top_left", "bottom_right"] = "top_left",
-) -> Tensor:
+    align: Align = "top_left",
+    window: Window | None = None,
+    alibi_slopes: Tensor | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    return_lse: bool = False,
+) -> Any:
     """Exact `softmax(scale * query @ key.mT + attn_mask) @ value`, in linear memory.
 
-    It replaces `torch.nn.functional.scaled_dot_product_attention`. A query that sees no key gives
-    zeros, and zero gradients.
+    It replaces `torch.nn.functional.scaled_dot_product_attention`. All options combine. A query
+    that sees no key gives zeros, zero gradients and a logsumexp of `-inf`.
 
     Args:
-        query: `(..., L, D)`. Leading dimensions broadcast, and any strides do.
+        query: `(..., L, D)`. Leading dimensions broadcast, and any strides do. Query, key and
+            value may also be nested tensors, which take no `attn_mask`.
         key: `(..., S, D)`.
         value: `(..., S, Dv)`.
         attn_mask: Broadcasts to `(..., L, S)`. A boolean True keeps a score. Floats are added, and
@@ -41,70 +49,139 @@ def scaled_dot_product_attention(
         enable_gqa: Lets consecutive query heads (dimension -3) share a head of key and value.
         block_size: `(queries, keys)` per tile. None chooses. It changes the result by rounding only.
         align: Query `i` stands at key position `i` ("top_left") or `i + S - L` ("bottom_right").
+        window: A query sees `(left, right)` keys around its position, and the key there. None on a
+            side is unbounded.
+        alibi_slopes: `(H,)` or `(B, H)`. Adds `-slope * |position - j|` to the score of key `j`.
+        softcap: Scores become `softcap * tanh(score / softcap)`, before any bias or mask.
+        sinks: `(H,)`. One more logit per head in the softmax's denominator. Differentiable.
+        return_lse: Also returns the log of that denominator, `(..., L)`. Differentiable.
 
     Returns:
-        `(..., L, Dv)`, in the inputs' dtype.
+        `(..., L, Dv)` in the inputs' dtype, and with `return_lse` the logsumexp in float32 or
+        float64.
     """
+    if attn_mask is not None and (bias_align := _causal_bias_alignment(attn_mask, query, key)):
+        attn_mask, is_causal, align = None, True, bias_align
+    scalars = options.scalar_fields(scale, softcap, dropout_p, is_causal, window, align, block_size)
+    if isinstance(query, Tensor) and query.is_nested:
+        if attn_mask is not None:
+            raise ArgumentError("attn_mask must be None for nested tensors")
+        return _nested(query, key, value, enable_gqa, sinks, alibi_slopes, scalars, return_lse)
+
+    query, key, value = _operands(query, key, value, enable_gqa)
+    if attn_mask is not None:
+        if getattr(attn_mask, "dtype", None) != torch.float32:  # which autocast need not copy
+            attn_mask = cast(attn_mask, autocast_dtype(query))
+        checks.mask("attn_mask", attn_mask, query, key)
+    if sinks is not None:
+        sinks = options.per_head("sinks", sinks, query, query.shape[:-2])
+    if alibi_slopes is not None:
+        alibi_slopes = options.per_head("alibi_slopes", alibi_slopes, query, query.shape[:-2])
+    problem = Problem(query, key, value, attn_mask, None, sinks, alibi_slopes, None, None, None, *scalars)
+    out, lse = solve(problem, checks.flag("return_lse", return_lse))
+    return (out, lse.squeeze(-1)) if return_lse else out
+
+
+def varlen_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cu_seq_q: Tensor,
+    cu_seq_k: Tensor,
+    *,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    block_size: tuple[int, int] | None = None,
+    align: Align = "top_left",
+    window: Window | None = None,
+    alibi_slopes: Tensor | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """Attention within each of several sequences that are packed end to end.
+
+    The options are those of `scaled_dot_product_attention`, and positions count within a sequence.
+
+    Args:
+        query: `(query tokens, H, D)`.
+        key: `(key tokens, H or fewer, D)`.
+        value: `(key tokens, H or fewer, Dv)`.
+        cu_seq_q: `B + 1` integer offsets from 0: sequence `b` has the queries from `cu_seq_q[b]` up
+            to `cu_seq_q[b + 1]`. Sequences may be empty. Tokens past the last offset give zeros.
+        cu_seq_k: The same for the keys.
+
+    Returns:
+        `(query tokens, H, Dv)`, and with `return_lse` the logsumexp, `(H, query tokens)`.
+    """
+    scalars = options.scalar_fields(scale, softcap, dropout_p, is_causal, window, align, block_size)
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         checks.dense_tensor(name, tensor)
-    if torch._C._is_any_autocast_enabled():
-        query, key, value, attn_mask = _autocast(query, key, value, attn_mask)
-    checks.operands(query, key, value)
-    query, key, value = align_leading(query, key, value, checks.flag("enable_gqa", enable_gqa))
-    causal = checks.flag("is_causal", is_causal)
-    if align not in ("top_left", "bottom_right"):
-        raise ArgumentError(f"align must be 'top_left' or 'bottom_right', not {align!r}")
-    if attn_mask is not None:
-        if bias_align := _causal_bias_alignment(attn_mask, query, key):
-            attn_mask, causal, align = None, True, bias_align
-        else:
-            checks.mask("attn_mask", attn_mask, query, key)
-    block_queries, block_keys = checks.block_size(block_size)
-    return solve(
-        Problem(
-            query,
-            key,
-            value,
-            attn_mask,
-            scale=None if scale is None else checks.number("scale", scale),
-            dropout_p=checks.probability("dropout_p", dropout_p),
-            causal=causal,
-            bottom_right=align == "bottom_right",
-            block_queries=block_queries,
-            block_keys=block_keys,
-        )
-    )
+        if tensor.dim() != 3:
+            raise ArgumentError(f"{name} must be (tokens, heads, width), not {tuple(tensor.shape)}")
+    operands = [tensor.transpose(0, 1) for tensor in (query, key, value)]
+    out, lse = _packed(operands, cu_seq_q, cu_seq_k, enable_gqa, sinks, alibi_slopes, scalars, return_lse)
+    return (out.transpose(0, 1), lse.squeeze(-1)) if return_lse else out.transpose(0, 1)
 
 
-def solve(problem: Problem) -> Tensor:
-    """The result of a checked problem, by the best kernel for its device."""
-    if problem.query.is_cuda and (out := cuda.fused_attention(problem)) is not None:
-        return out
+def solve(problem: Problem, lse_wanted: bool = False) -> tuple[Tensor, Tensor]:
+    """The result and logsumexp of a checked problem, by the best kernel for its device."""
+    if problem.query.is_cuda and not lse_wanted and (out := cuda.fused_attention(problem)) is not None:
+        return out, out.new_empty(0)
     if problem.dropout_p > 0:
         problem = problem._replace(seed=dropout_bits.draw_seed())
-    return autograd.attend(problem)
+    return autograd.attend(problem, lse_wanted)
 
 
-def _autocast(
-    query: Tensor, key: Tensor, value: Tensor, mask: Any
-) -> tuple[Tensor, Tensor, Tensor, Any]:
-    """Casts as torch's SDPA does, except that a float32 mask keeps its precision and its memory."""
-    device = query.device.type
-    if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):
-        return query, key, value, mask
-    dtype = torch.get_autocast_dtype(device)
-    halves = (torch.float16, torch.bfloat16)
-    query, key, value = (
-        t.to(dtype) if t.dtype in (torch.float32, *halves) else t for t in (query, key, value)
-    )
-    if isinstance(mask, Tensor) and mask.dtype in halves:
-        mask = mask.to(dtype)
-    return query, key, value, mask
+def _operands(query: Any, key: Any, value: Any, enable_gqa: Any) -> tuple[Tensor, Tensor, Tensor]:
+    checks.dense_tensor("query", query)
+    checks.dense_tensor("key", key)
+    checks.dense_tensor("value", value)
+    if dtype := autocast_dtype(query):
+        query, key, value = cast(query, dtype), cast(key, dtype), cast(value, dtype)
+    checks.operands(query, key, value)
+    return align_leading(query, key, value, checks.flag("enable_gqa", enable_gqa))
 
 
-def _causal_bias_alignment(
-    mask: Any, query: Tensor, key: Tensor
-) -> Literal["top_left", "bottom_right"] | None:
+def _packed(
+    operands: list[Tensor],
+    cu_seq_q: Any,
+    cu_seq_k: Any,
+    enable_gqa: bool,
+    sinks: Tensor | None,
+    slopes: Tensor | None,
+    scalars: tuple[Any, ...],
+    lse_wanted: bool,
+) -> tuple[Tensor, Tensor]:
+    """`operands` are `(..., tokens, width)`."""
+    query, key, value = _operands(operands[0], operands[1], operands[2], enable_gqa)
+    cu_seq_q, cu_seq_k = checks.offsets("cu_seq_q", cu_seq_q), checks.offsets("cu_seq_k", cu_seq_k)
+    if len(cu_seq_q) != len(cu_seq_k):
+        raise ArgumentError(f"cu_seq_q has {len(cu_seq_q)} offsets, but cu_seq_k has {len(cu_seq_k)}")
+    heads = query.shape[:-2]
+    if sinks is not None:
+        sinks = options.per_head("sinks", sinks, query, heads)
+    if slopes is not None:
+        slopes = options.per_head("alibi_slopes", slopes, query, (len(cu_seq_q) - 1, *heads))
+        if slopes.dim() > query.dim():  # each token takes its sequence's slope
+            tokens = torch.arange(query.shape[-2], device=cu_seq_q.device)
+            sequence = torch.bucketize(tokens, cu_seq_q[1:], right=True).clamp(max=len(slopes) - 1)
+            slopes = slopes[sequence].transpose(0, -2)[0]
+    problem = Problem(query, key, value, None, None, sinks, slopes, None, cu_seq_q, cu_seq_k, *scalars)
+    return solve(problem, checks.flag("return_lse", lse_wanted))
+
+
+def _nested(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool, *rest: Any) -> Any:
+    q, k, v = nested.pack("query", query), nested.pack("key", key), nested.pack("value", value)
+    if k.offsets is not v.offsets and not torch.equal(k.offsets, v.offsets):
+        raise ArgumentError("the sequences of key and value differ in length")
+    out, lse = _packed([q.values, k.values, v.values], q.offsets, k.offsets, enable_gqa, *rest)
+    return (q.nest(out), q.nest(lse).squeeze(-1)) if rest[-1] else q.nest(out)
+
+
+def _causal_bias_alignment(mask: Any, query: Tensor, key: Tensor) -> Align | None:
     """What a `torch.nn.attention.bias.CausalBias` stands for. Its storage is not a mask."""
     if type(mask) is Tensor or not hasattr(mask, "variant"):
         return None

@@ -1,6 +1,7 @@
-"""The attention operators: schemas, portable and fake kernels, batching rules and FLOP counts.
+"""The attention operators: schemas, portable and fake kernels, and FLOP counts.
 
-The native extension adds the CPU kernels, and `flash_ext.autograd` the derivatives.
+The native extension adds the CPU kernels, `flash_ext.autograd` the derivatives, and
+`flash_ext.batching` the rules for vmap.
 """
 
 import math
@@ -12,14 +13,8 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from flash_ext import layout, portable
-from flash_ext.problem import (
-    FIELDS,
-    STATE_STATISTICS,
-    TENSORS,
-    Problem,
-    compute_type,
-    state_width,
-)
+from flash_ext.autocast import full_precision
+from flash_ext.problem import BIASES, DIFFERENTIABLE, STATE_STATISTICS, Problem, compute_type, gradient_names, split, state_width
 
 library = torch.library.Library("flash_ext", "DEF")
 
@@ -33,106 +28,60 @@ _SCHEMA_TYPES = {
 }
 _PROBLEM = ", ".join(f"{_SCHEMA_TYPES[t]} {name}" for name, t in Problem.__annotations__.items())
 
-# Returns the result and the state that the backward needs.
+# Returns the result, the (..., L, 1) logsumexp, and the state that the backward needs. Here and
+# below, a tensor that is not wanted comes back empty.
 library.define(
-    f"attention({_PROBLEM}, bool for_backward) -> (Tensor, Tensor)",
+    f"attention({_PROBLEM}, bool lse_wanted, bool for_backward) -> (Tensor, Tensor, Tensor)",
     tags=(torch.Tag.pt2_compliant_tag,),
 )
-# Returns the gradients of query, key, value and both masks. A mask's is in the compute type, and
-# empty unless wanted.
+# Returns the gradients of query, key and value, and in the compute type those of the biases.
 library.define(
-    f"attention_backward({_PROBLEM}, Tensor out, Tensor state, Tensor out_grad, "
-    "bool mask_wanted, bool second_mask_wanted) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    f"attention_backward({_PROBLEM}, Tensor out, Tensor state, Tensor out_grad, Tensor? lse_grad, "
+    f"{', '.join(f'bool {name}_wanted' for name in BIASES)})"
+    f" -> ({', '.join('Tensor' for _ in DIFFERENTIABLE)})",
     tags=(torch.Tag.pt2_compliant_tag,),
 )
 attention = torch.ops.flash_ext.attention.default
 attention_backward = torch.ops.flash_ext.attention_backward.default
 
 
-def split(arguments: Sequence[Any]) -> tuple[Problem, Sequence[Any]]:
-    """An operator's arguments, as the problem and the rest."""
-    return Problem._make(arguments[:FIELDS]), arguments[FIELDS:]
-
-
-def _empty_results(*arguments: Any) -> tuple[Tensor, Tensor]:
-    problem, (for_backward,) = split(arguments)
-    query = problem.query
-    shape = (*query.shape[:-1], state_width(problem, for_backward))
-    state = query.new_empty(shape, dtype=compute_type(query.dtype))
-    return layout.empty_like(query, problem.value.shape[-1]), state
+def _empty_results(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    problem, (lse_wanted, for_backward) = split(arguments)
+    query, rows = problem.query, problem.query.shape[:-1]
+    state = query.new_empty((*rows, state_width(problem, for_backward)), dtype=compute_type(query.dtype))
+    lse = state.new_empty((*rows, 1) if lse_wanted else 0)
+    return layout.empty_like(query, problem.value.shape[-1]), lse, state
 
 
 def _empty_gradients(*arguments: Any) -> tuple[Tensor, ...]:
-    problem, (_, state, _, *wanted) = split(arguments)
-    shapes = [m.shape if w and m is not None else 0 for m, w in zip(problem.masks, wanted, strict=True)]
-    grads = [layout.empty_like(tensor, tensor.shape[-1]) for tensor in problem[:3]]
-    return *grads, *map(state.new_empty, shapes)
+    problem, (_, state, _, _, *wanted) = split(arguments)
+    names = gradient_names(wanted)
+    return (
+        *(layout.empty_like(tensor, tensor.shape[-1]) for tensor in problem[:3]),
+        *(state.new_empty(getattr(problem, name).shape if name in names else 0) for name in BIASES),
+    )
 
 
-def _portable_forward(*arguments: Any) -> tuple[Tensor, Tensor]:
-    out, state = _empty_results(*arguments)
-    with portable.full_precision(out.device):
-        unrounded, statistics = portable.forward(split(arguments)[0])
+def _portable_forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    problem, (lse_wanted, _) = split(arguments)
+    out, lse, state = _empty_results(*arguments)
+    with full_precision(out.device):
+        unrounded, statistics = portable.forward(problem)
     keeps_result = state.shape[-1] > STATE_STATISTICS
     state.copy_(torch.cat([statistics, unrounded], -1) if keeps_result else statistics)
-    return out.copy_(unrounded), state
+    if lse_wanted:
+        lse.copy_(portable.logsumexp(statistics))
+    return out.copy_(unrounded), lse, state
 
 
 def _portable_backward(*arguments: Any) -> tuple[Tensor, ...]:
-    problem, (out, state, out_grad, *wanted) = split(arguments)
+    problem, (out, state, out_grad, lse_grad, *wanted) = split(arguments)
     if state.shape[-1] > STATE_STATISTICS:
         out = state[..., STATE_STATISTICS:]
-    with portable.full_precision(out.device):
-        grads = portable.backward(problem, out, state, out_grad, wanted)
-    results = _empty_gradients(*arguments)
-    for result, grad in zip(results, grads, strict=True):
-        if grad is not None:
-            result.copy_(grad)
-    return results
-
-
-def _batch_first(tensor: Tensor, dim: int | None, rank: int, size: int) -> Tensor:
-    """`tensor` with vmap's dimension in front of `rank` others. A missing one gets `size`."""
-    tensor = tensor.expand(size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
-    return tensor[(slice(None), *[None] * (rank + 1 - tensor.dim()))]
-
-
-def _batched(
-    arguments: Sequence[Any], dims: Sequence[int | None], size: int, expanded: set[str]
-) -> tuple[Problem, list[Any]]:
-    """The arguments with one more leading dimension. Those not `expanded` broadcast along it."""
-    rank = arguments[0].dim() - (dims[0] is not None)
-    tensors = [
-        tensor
-        if tensor is None
-        else _batch_first(tensor, dim, 0 if name == "seed" else rank, size if name in expanded else 1)
-        for name, tensor, dim in zip(Problem._fields[:TENSORS], arguments, dims, strict=False)
-    ]
-    rest = [
-        _batch_first(value, dim, rank, size) if isinstance(value, Tensor) else value
-        for value, dim in zip(arguments[FIELDS:], dims[FIELDS:], strict=True)
-    ]
-    return Problem(*tensors, *arguments[TENSORS:FIELDS]), rest
-
-
-def _vmap_forward(info: Any, dims: Sequence[int | None], *arguments: Any) -> Any:
-    problem, rest = _batched(arguments, dims, info.batch_size, {"query", "key", "value"})
-    return attention(*problem, *rest), (0, 0)
-
-
-def _vmap_backward(info: Any, dims: Sequence[int | None], *arguments: Any) -> Any:
-    # Each sample has gradients of its own, even for inputs that all samples share.
-    masks = dict(zip(("mask", "second_mask"), arguments[-2:], strict=True))
-    expanded = {"query", "key", "value", *(name for name, wanted in masks.items() if wanted)}
-    problem, rest = _batched(arguments, dims, info.batch_size, expanded)
-    grads, out_dims = list(attention_backward(*problem, *rest)), []
-    for index, name in enumerate(Problem._fields[: len(grads)]):
-        has_gradient = name in expanded and arguments[index] is not None
-        if has_gradient:
-            shape = [n for d, n in enumerate(arguments[index].shape) if d != dims[index]]
-            grads[index] = grads[index].view(info.batch_size, *shape)
-        out_dims.append(0 if has_gradient else None)
-    return tuple(grads), tuple(out_dims)
+    with full_precision(out.device):
+        grads = portable.backward(problem, out, state, out_grad, lse_grad, gradient_names(wanted))
+    results = zip(DIFFERENTIABLE, _empty_gradients(*arguments), strict=True)
+    return tuple(result.copy_(grads[name]) if name in grads else result for name, result in results)
 
 
 def _product_flops(query: Sequence[int], key: Sequence[int], widths: int) -> int:
@@ -154,5 +103,3 @@ library.impl(attention, _portable_forward, "CompositeExplicitAutograd")
 library.impl(attention_backward, _portable_backward, "CompositeExplicitAutograd")
 torch.library.register_fake(attention, _empty_results, lib=library)
 torch.library.register_fake(attention_backward, _empty_gradients, lib=library)
-torch.library.register_vmap(attention, _vmap_forward, lib=library)
-torch.library.register_vmap(attention_backward, _vmap_backward, lib=library)

@@ -4,46 +4,25 @@ It serves devices that have no kernel of ours. It changes no tensor in place and
 value, so torch can also differentiate and batch it, which gives the higher derivatives.
 """
 
-import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
-from flash_ext import dropout_bits
-from flash_ext.problem import STATE_STATISTICS, Problem, compute_type
-
-_DEFAULT_BLOCK = 256
-_LARGEST_BLOCK = 1024
-
-
-def full_precision(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    """Keeps autocast away from products that are meant to run in the compute type."""
-    if torch.amp.is_autocast_available(device.type):
-        return torch.autocast(device.type, enabled=False)
-    return contextlib.nullcontext()
-
-
-def _blocks(length: int, size: int) -> list[slice]:
-    """At least one block, so that an empty dimension needs no case of its own."""
-    size = min(size or _DEFAULT_BLOCK, _LARGEST_BLOCK)
-    return [slice(first, min(first + size, length)) for first in range(0, max(length, 1), size)]
-
-
-def rows_of(tensor: Tensor, rows: slice, dim: int = -2) -> Tensor:
-    """Those rows of `tensor`, or all of it if it broadcasts along them."""
-    if tensor.dim() < -dim or tensor.shape[dim] == 1:
-        return tensor
-    return tensor.narrow(dim, rows.start, rows.stop - rows.start)
+from flash_ext import blocks, dropout_bits
+from flash_ext.blocks import Block, narrow, part_of
+from flash_ext.problem import STATE_STATISTICS, UNBOUNDED, Problem, compute_type
 
 
 def _spread(tensor: Tensor, leading: Sequence[int]) -> Tensor:
     """Repeats grouped heads, so that `tensor` broadcasts to `leading`."""
-    for dim in range(-3, -tensor.dim() - 1, -1):
-        if tensor.shape[dim] not in (1, leading[dim + 2]):
-            tensor = tensor.repeat_interleave(leading[dim + 2] // tensor.shape[dim], dim)
+    for dim, size in enumerate(leading):
+        if tensor.shape[dim] not in (1, size):
+            tensor = tensor.repeat_interleave(size // tensor.shape[dim], dim)
     return tensor
 
 
@@ -55,163 +34,158 @@ def _sum_heads(grad: Tensor, leading: Sequence[int]) -> Tensor:
     return grad
 
 
-def _join(parts: Sequence[Tensor], like: Tensor, dim: int) -> Tensor:
-    """The gradient of `like` from those of its blocks along `dim`."""
-    if like.dim() < -dim or like.shape[dim] == 1:
-        return sum(parts[1:], parts[0])
-    return torch.cat(list(parts), dim)
+def _statistics(state: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's maximum, its sum made safe to divide by, and whether it is empty."""
+    total = state[..., 1:STATE_STATISTICS]
+    return state[..., :1], total.masked_fill(total == 0, 1), total == 0
+
+
+def logsumexp(state: Tensor) -> Tensor:
+    maximum, total, empty = _statistics(state)
+    return (maximum + total.log()).masked_fill(empty, -math.inf)
 
 
 class QueryBlock:
-    """Some consecutive queries of a problem, and their tiles of scores.
+    """A block of queries and its tiles of scores. `tensors` replace the problem's, cut to it."""
 
-    `problem` holds only the block's rows of the query and of the masks.
-    """
-
-    def __init__(self, problem: Problem, rows: slice, all_queries: int) -> None:
-        self.problem = problem
-        self._rows = rows
+    def __init__(self, problem: Problem, block: Block, tensors: Mapping[str, Any]) -> None:
+        self._problem = problem = problem._replace(**{n: t for n, t in tensors.items() if n in Problem._fields})
+        self._block = block
         self._dtype = compute_type(problem.query.dtype)
         self._leading = problem.query.shape[:-2]
-        width, keys = problem.query.shape[-1], problem.key.shape[-2]
-        self._scale = max(width, 1) ** -0.5 if problem.scale is None else problem.scale
+        width = max(problem.query.shape[-1], 1)
+        self._scale = width**-0.5 if problem.scale is None else problem.scale
         self._query = problem.query.to(self._dtype) * self._scale
-        self._offset = keys - all_queries if problem.bottom_right else 0
-        self._key_blocks = _blocks(keys, problem.block_keys)
+        self._key_blocks = blocks.pieces(block.keys, problem.block_keys)
 
     def forward(self) -> tuple[Tensor, Tensor]:
         """The unrounded result, and each row's maximum and sum, by the online softmax."""
         # A finite start spares a row with no key the case -inf - -inf.
         maximum = self._query.new_full((*self._query.shape[:-1], 1), torch.finfo(self._dtype).min)
         total = torch.zeros_like(maximum)
-        out = self._query.new_zeros(*self._query.shape[:-1], self.problem.value.shape[-1])
-        for keys in filter(self._sees, self._key_blocks):
-            scores = self._scores(keys)
-            new_maximum = torch.maximum(maximum, scores.detach().amax(-1, keepdim=True))
+        if (sinks := self._problem.sinks) is not None:
+            maximum = torch.maximum(maximum, sinks.detach())
+            total = (sinks - maximum).exp()
+        out = self._query.new_zeros(*self._query.shape[:-1], self._problem.value.shape[-1])
+        for keys in self._key_blocks:
+            scores = self._bias(self._capped_products(keys), keys)
+            new_maximum = maximum
+            if keys:
+                new_maximum = torch.maximum(maximum, scores.detach().amax(-1, keepdim=True))
             weights, decay = (scores - new_maximum).exp(), (maximum - new_maximum).exp()
             total = total * decay + weights.sum(-1, keepdim=True)
-            out = out * decay + self._drop(weights, keys) @ self._load(self.problem.value, keys)
+            out = out * decay + self._drop(weights, keys) @ self._load(self._problem.value, keys)
             maximum = new_maximum
         return out / total.masked_fill(total == 0, 1), torch.cat([maximum, total], -1)
 
     def backward(
-        self, out: Tensor, state: Tensor, out_grad: Tensor, masks_wanted: Sequence[bool]
-    ) -> list[Tensor]:
-        """This block's share of the gradients of query, key, value and each mask wanted."""
-        problem = self.problem
-        masks = problem.select_masks(masks_wanted)
-        maximum, total = state[..., :1], state[..., 1:STATE_STATISTICS]
-        total = total.masked_fill(total == 0, 1)
+        self, out: Tensor, state: Tensor, out_grad: Tensor, lse_grad: Tensor | None, names: Sequence[str]
+    ) -> dict[str, Tensor]:
+        """This block's share of the gradients of the fields named."""
+        problem, (maximum, total, empty) = self._problem, _statistics(state)
+        masks = {name: getattr(problem, name) for name in names if name.endswith("mask")}
         out_grad = out_grad.to(self._dtype)
         delta = (out_grad * out).sum(-1, keepdim=True)
+        if lse_grad is not None:
+            delta = delta - torch.where(empty, 0, lse_grad)
         query_grad = torch.zeros_like(self._query)
-        by_key_block = []
+        parts: dict[str, list[Tensor]] = {name: [] for name in ("key", "value", *masks)}
         for keys in self._key_blocks:
-            key, value = self._load(problem.key, keys), self._load(problem.value, keys)
-            mask_tiles = [rows_of(mask, keys, -1) for mask in masks]
-            if not self._sees(keys):
-                unseen = [problem.key[..., keys, :], problem.value[..., keys, :], *mask_tiles]
-                by_key_block.append([torch.zeros_like(t, dtype=self._dtype) for t in unseen])
-                continue
-            weights = (self._scores(keys) - maximum).exp() / total
-            score_grad = weights * (self._drop(out_grad @ value.mT, keys) - delta)
-            query_grad = query_grad + score_grad @ key
-            by_key_block.append(
-                [
-                    _sum_heads(score_grad.mT @ self._query, problem.key.shape[:-2]),
-                    _sum_heads(self._drop(weights, keys).mT @ out_grad, problem.key.shape[:-2]),
-                    *(score_grad.sum_to_size(tile.shape) for tile in mask_tiles),
-                ]
-            )
-        key_parts, value_parts, *mask_parts = zip(*by_key_block, strict=True)
-        return [
-            query_grad * self._scale,
-            torch.cat(key_parts, -2),
-            torch.cat(value_parts, -2),
-            *(_join(parts, mask, -1) for parts, mask in zip(mask_parts, masks, strict=True)),
-        ]
+            products = self._capped_products(keys)
+            weights = (self._bias(products, keys) - maximum).exp() / total
+            weight_grad = self._drop(out_grad @ self._load(problem.value, keys).mT, keys)
+            score_grad = weights * (weight_grad - delta)
+            for name, mask in masks.items():
+                parts[name].append(score_grad.sum_to_size(part_of(mask, keys, -1).shape))
+            if problem.softcap:
+                score_grad = score_grad * (1 - (products / problem.softcap).square())
+            query_grad = query_grad + score_grad @ self._load(problem.key, keys)
+            shares = {"key": score_grad.mT @ self._query, "value": self._drop(weights, keys).mT @ out_grad}
+            for name, share in shares.items():
+                parts[name].append(_sum_heads(share, problem.key.shape[:-2]))
 
-    def _sees(self, keys: slice) -> bool:
-        above_diagonal = self.problem.causal and keys.start >= self._rows.stop + self._offset
-        return keys.stop > keys.start and not above_diagonal
+        grads = {name: self._join(name, parts[name]) for name in parts}
+        if problem.sinks is not None:
+            sink_weights = (problem.sinks - maximum).exp() / total
+            grads["sinks"] = (-sink_weights * delta).sum_to_size(problem.sinks.shape)
+        return {"query": query_grad * self._scale, **grads}
 
-    def _load(self, tensor: Tensor, keys: slice) -> Tensor:
-        return _spread(tensor[..., keys, :].to(self._dtype), self._leading)
+    def _join(self, name: str, parts: list[Tensor]) -> Tensor:
+        """A gradient over all keys, from its parts on the blocks of keys that were seen."""
+        unseen = (self._block.keys.start, self._problem.key.shape[-2] - self._block.keys.stop)
+        if name in ("key", "value"):
+            return F.pad(torch.cat(parts, -2), (0, 0, *unseen))
+        if blocks.broadcasts_along(getattr(self._problem, name), -1):
+            return sum(parts[1:], parts[0])
+        return F.pad(torch.cat(parts, -1), unseen)
 
-    def _indices(self, block: slice) -> Tensor:
-        return torch.arange(block.start, block.stop, device=self._query.device)
+    def _load(self, tensor: Tensor, keys: range) -> Tensor:
+        return _spread(narrow(tensor, keys).to(self._dtype), self._leading)
 
-    def _scores(self, keys: slice) -> Tensor:
-        scores = self._query @ self._load(self.problem.key, keys).mT
-        for mask in self.problem.masks:
-            if mask is None:
-                continue
-            tile = rows_of(mask, keys, -1)
+    def _indices(self, indices: range) -> Tensor:
+        return torch.arange(indices.start, indices.start + len(indices), device=self._query.device)
+
+    def _capped_products(self, keys: range) -> Tensor:
+        products, cap = self._query @ self._load(self._problem.key, keys).mT, self._problem.softcap
+        return cap * torch.tanh(products / cap) if cap else products
+
+    def _bias(self, scores: Tensor, keys: range) -> Tensor:
+        """Adds ALiBi, the masks and the window."""
+        problem = self._problem
+        ahead = self._indices(keys) - self._indices(self._block.rows)[:, None] - self._block.origin
+        if problem.alibi_slopes is not None:
+            scores = scores - problem.alibi_slopes * ahead.abs()
+        for tile in (part_of(mask, keys, -1) for mask in problem.masks if mask is not None):
             if tile.dtype == torch.bool:
-                scores = scores.masked_fill(tile if self.problem.true_blocks else ~tile, -math.inf)
+                scores = scores.masked_fill(tile if problem.true_blocks else ~tile, -math.inf)
             else:
                 scores = (scores + tile.to(self._dtype)).masked_fill(tile == -math.inf, -math.inf)
-        if self.problem.causal and keys.stop - 1 > self._rows.start + self._offset:
-            hidden = self._indices(keys) > self._indices(self._rows)[:, None] + self._offset
-            scores = scores.masked_fill(hidden, -math.inf)
+        for distance, limit in ((-ahead, problem.left), (ahead, problem.right)):
+            if limit != UNBOUNDED:
+                scores = scores.masked_fill(distance > limit, -math.inf)
         return scores
 
     @cached_property
     def _bits(self) -> dropout_bits.DropoutBits:
-        seed, probability = self.problem.seed, self.problem.dropout_p
+        seed, probability = self._problem.seed, self._problem.dropout_p
         assert seed is not None, "dropout needs a seed"
         return dropout_bits.DropoutBits(seed, probability, self._leading, self._query.device)
 
-    def _drop(self, tile: Tensor, keys: slice) -> Tensor:
-        if self.problem.dropout_p == 0:
+    def _drop(self, tile: Tensor, keys: range) -> Tensor:
+        if self._problem.dropout_p == 0:
             return tile
-        keep = self._bits.keep(self._indices(self._rows)[:, None], self._indices(keys))
-        return tile * keep * dropout_bits.gain(self.problem.dropout_p)
+        keep = self._bits.keep(self._indices(self._block.rows)[:, None], self._indices(keys))
+        return tile * keep * dropout_bits.gain(self._problem.dropout_p)
 
 
-def split_queries(problem: Problem) -> Iterator[tuple[slice, Problem]]:
-    """Each block of rows, and the problem cut down to it."""
-    for rows in _blocks(problem.query.shape[-2], problem.block_queries):
-        mask, second_mask = (m if m is None else rows_of(m, rows) for m in problem.masks)
-        query = problem.query[..., rows, :]
-        yield rows, problem._replace(query=query, mask=mask, second_mask=second_mask)
-
-
-class GradientSum:
-    """Puts together the gradients of some of a problem's tensors from those of its query blocks."""
-
-    def __init__(self, tensors: Sequence[Tensor], has_query_rows: Sequence[bool]) -> None:
-        self._stacked = [
-            by_row and tensor.dim() >= 2 and tensor.shape[-2] != 1
-            for tensor, by_row in zip(tensors, has_query_rows, strict=True)
-        ]
-        self._parts: list[list[Tensor]] = [[] for _ in tensors]
-
-    def add(self, shares: Sequence[Tensor]) -> None:
-        for parts, share, stacked in zip(self._parts, shares, self._stacked, strict=True):
-            parts.append(share if stacked or not parts else parts.pop() + share)
-
-    def result(self) -> list[Tensor]:
-        return [parts[0] if len(parts) == 1 else torch.cat(parts, -2) for parts in self._parts]
+def by_query(problem: Problem) -> dict[str, Tensor | None]:
+    return {name: getattr(problem, name) for name in blocks.BY_QUERY if name in Problem._fields}
 
 
 def forward(problem: Problem) -> tuple[Tensor, Tensor]:
     """The unrounded result and the row statistics."""
-    length = problem.query.shape[-2]
-    blocks = [QueryBlock(part, rows, length).forward() for rows, part in split_queries(problem)]
-    outs, statistics = zip(*blocks, strict=True)
+    results = [
+        QueryBlock(problem, block, blocks.cut(by_query(problem), block.rows)).forward()
+        for block in blocks.query_blocks(problem)
+    ]
+    outs, statistics = zip(*results, strict=True)
     return torch.cat(outs, -2), torch.cat(statistics, -2)
 
 
 def backward(
-    problem: Problem, out: Tensor, state: Tensor, out_grad: Tensor, masks_wanted: Sequence[bool]
-) -> list[Tensor | None]:
-    """The unrounded gradients of query, key, value and both masks; None for a mask not wanted."""
-    masks = problem.select_masks(masks_wanted)
-    total = GradientSum([*problem[:3], *masks], [True, False, False] + [True] * len(masks))
-    for rows, part in split_queries(problem):
-        block = QueryBlock(part, rows, problem.query.shape[-2])
-        out_rows, state_rows, grad_rows = (t[..., rows, :] for t in (out, state, out_grad))
-        total.add(block.backward(out_rows, state_rows, grad_rows, masks_wanted))
-    grads = iter(total.result())
-    return [next(grads) if wanted else None for wanted in (True, True, True, *masks_wanted)]
+    problem: Problem,
+    out: Tensor,
+    state: Tensor,
+    out_grad: Tensor,
+    lse_grad: Tensor | None,
+    names: Sequence[str],
+) -> dict[str, Tensor]:
+    """The unrounded gradients of the fields named."""
+    total = blocks.GradientSum({name: getattr(problem, name) for name in names})
+    tensors = {**by_query(problem), "out_grad": out_grad, "lse_grad": lse_grad}
+    for block in blocks.query_blocks(problem):
+        part = blocks.cut(tensors, block.rows)
+        saved = narrow(out, block.rows), narrow(state, block.rows)
+        grads = part["out_grad"], part.get("lse_grad")
+        total.add(QueryBlock(problem, block, part).backward(*saved, *grads, names))
+    return total.result()

@@ -1,10 +1,12 @@
 """The one description of an attention problem, which travels from the API to the kernels."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+UNBOUNDED = -1
 
 
 class Problem(NamedTuple):
@@ -20,11 +22,20 @@ class Problem(NamedTuple):
     # The modules have two masks, and their sum would be as large as the scores.
     mask: Tensor | None = None
     second_mask: Tensor | None = None
+    # In the compute type, and broadcast to (..., L, 1).
+    sinks: Tensor | None = None
+    alibi_slopes: Tensor | None = None
     # int64, for dropout. Its dimensions, if any, pair with the query's first ones.
     seed: Tensor | None = None
+    # int64 offsets that cut the rows into sequences. They go together, and with no mask.
+    cu_seq_q: Tensor | None = None
+    cu_seq_k: Tensor | None = None
     scale: float | None = None
+    softcap: float = 0.0
     dropout_p: float = 0.0
-    causal: bool = False
+    # The keys that a query sees on each side of its position. Causal is right = 0.
+    left: int = UNBOUNDED
+    right: int = UNBOUNDED
     bottom_right: bool = False
     # Whether True in a boolean mask blocks, as in the modules, or keeps, as in SDPA.
     true_blocks: bool = False
@@ -36,21 +47,30 @@ class Problem(NamedTuple):
     def masks(self) -> tuple[Tensor | None, Tensor | None]:
         return self.mask, self.second_mask
 
-    def select_masks(self, wanted: Sequence[bool]) -> list[Tensor]:
-        return [m for m, w in zip(self.masks, wanted, strict=True) if w and m is not None]
-
 
 FIELDS = len(Problem._fields)
-TENSORS = Problem._fields.index("seed") + 1
-"""The leading fields that hold tensors."""
-DIFFERENTIABLE = Problem._fields.index("seed")
-"""The leading fields that can have a gradient."""
+TENSORS = Problem._fields.index("scale")
+"""How many of the first fields hold tensors."""
+OPERANDS = Problem._fields[:3]
+BIASES = ("mask", "second_mask", "sinks")
+"""The optional tensors that can have a gradient."""
+DIFFERENTIABLE = (*OPERANDS, *BIASES)
 
 STATE_STATISTICS = 2
 """The forward's `state` has a row per query: its maximum score, and its sum of exponentials.
 
 For half types the unrounded result may follow. See `csrc/core/problem.h`.
 """
+
+
+def split(arguments: Sequence[Any]) -> tuple[Problem, Sequence[Any]]:
+    """An operator's arguments, as the problem and the rest."""
+    return Problem._make(arguments[:FIELDS]), arguments[FIELDS:]
+
+
+def gradient_names(biases_wanted: Sequence[bool]) -> list[str]:
+    """The fields whose gradients a backward computes."""
+    return [*OPERANDS, *(name for name, wanted in zip(BIASES, biases_wanted, strict=True) if wanted)]
 
 
 def compute_type(dtype: torch.dtype) -> torch.dtype:

@@ -1,7 +1,7 @@
 """Attention by its definition, in quadratic memory: the oracle for tests and benchmarks."""
 
 import math
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -20,7 +20,12 @@ def attention(
     scale: float | None = None,
     enable_gqa: bool = False,
     align: Literal["top_left", "bottom_right"] = "top_left",
-) -> Tensor:
+    window: tuple[int | None, int | None] | None = None,
+    alibi_slopes: Tensor | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    return_lse: bool = False,
+) -> Any:
     """What `flash_ext.scaled_dot_product_attention` computes, in the inputs' own dtype.
 
     After the same `torch.manual_seed`, both drop the same weights.
@@ -37,16 +42,32 @@ def attention(
     position = row + (keys - queries if align == "bottom_right" else 0)
 
     scores = query @ key.mT * (max(query.shape[-1], 1) ** -0.5 if scale is None else scale)
+    scores = scores.expand(*leading, queries, keys)
+    if softcap is not None:
+        scores = softcap * torch.tanh(scores / softcap)
+    if alibi_slopes is not None:
+        scores = scores - alibi_slopes.to(scores.dtype)[..., None, None] * (position - column).abs()
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         scores = scores.masked_fill(~attn_mask, -math.inf)
     elif attn_mask is not None:
         scores = scores + attn_mask.to(scores.dtype)
     if is_causal:
         scores = scores.masked_fill(column > position, -math.inf)
+    left, right = window or (None, None)
+    if left is not None:
+        scores = scores.masked_fill(column < position - left, -math.inf)
+    if right is not None:
+        scores = scores.masked_fill(column > position + right, -math.inf)
+    if sinks is not None:
+        sink = sinks.to(scores.dtype)[..., None, None].expand(*leading, queries, 1)
+        scores = torch.cat([scores, sink], -1)
 
     no_key = (scores == -math.inf).all(-1, keepdim=True)
-    weights = scores.masked_fill(no_key, 0).softmax(-1).masked_fill(no_key, 0)
+    scores = scores.masked_fill(no_key, 0)
+    weights = scores.softmax(-1).masked_fill(no_key, 0)[..., :keys]
     if dropout_p > 0:
         bits = dropout_bits.DropoutBits(dropout_bits.draw_seed(), dropout_p, leading, query.device)
         weights = weights * bits.keep(row, column) * dropout_bits.gain(dropout_p)
+    if return_lse:
+        return weights @ value, scores.logsumexp(-1).masked_fill(no_key[..., 0], -math.inf)
     return weights @ value

@@ -68,6 +68,7 @@ struct Matrix {
     const Index offset = (down.begin * row_stride + across.begin * col_stride) * size_of(dtype);
     return {data + offset, dtype, down.size(), across.size(), row_stride, col_stride};
   }
+  Matrix transposed() const { return {data, dtype, cols, rows, col_stride, row_stride}; }
   Matrix block(Range down) const { return block(down, {0, cols}); }
 };
 

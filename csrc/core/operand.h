@@ -60,6 +60,30 @@ class Operand {
     return moved(offset);
   }
 
+  // How many consecutive heads, out of `all`, share a slice.
+  Index run_of_heads(Index all) const { return axes_.empty() ? all : axes_[0].heads_per_step; }
+
+  // Whether the slices of every `group` consecutive heads lie one stride apart, which may be 0.
+  bool is_strided_over(Index group) const {
+    return std::ranges::all_of(axes_, [group](const Axis& axis) {
+      return (axis.heads_per_step == 1 ? axis.size : axis.heads_per_step) % group == 0;
+    });
+  }
+
+  // Makes one head of every `group`. With `stack`, their single rows become its rows.
+  void merge_heads(Index group, bool stack) {
+    if (stack) first_.rows = group;
+    for (Axis& axis : axes_) {
+      if (axis.heads_per_step > 1) {
+        axis.heads_per_step /= group;
+      } else {
+        first_.row_stride = axis.stride;
+        axis = {1, axis.size / group, axis.stride * group};
+        slices_ /= group;
+      }
+    }
+  }
+
  private:
   struct Axis {
     Index heads_per_step, size, stride;

@@ -2,23 +2,42 @@
 #pragma once
 
 #include <array>
+#include <vector>
 
 #include "core/dropout.h"
 #include "core/operand.h"
 
 namespace flash {
 
-// Query i may see key j when lowest <= j - i <= highest.
+// A query stands at a position among the keys, and sees `left` keys before it and `right` after.
 struct Band {
-  static constexpr Index kUnbounded = Index{1} << 60;
+  static constexpr Index kUnbounded = Index{1} << 40;
 
-  Index lowest = -kUnbounded, highest = kUnbounded;
+  Index left = kUnbounded, right = kUnbounded;
+  Index origin = 0;
+  Index step = 1;  // 0 when the rows are one query of several heads
 
+  Index position(Index query) const { return origin + query * step; }
   // The keys that some of these queries see, and those that all of them see.
-  Range seen_by_any(Range queries) const { return {queries.begin + lowest, queries.end + highest}; }
-  Range seen_by_all(Range queries) const {
-    return {queries.end - 1 + lowest, queries.begin + highest + 1};
+  Range seen_by_any(Range queries) const {
+    return {position(queries.begin) - left, position(queries.end - 1) + right + 1};
   }
+  Range seen_by_all(Range queries) const {
+    return {position(queries.end - 1) - left, position(queries.begin) + right + 1};
+  }
+};
+
+// The queries and the keys that attend to each other. Only packed inputs have several.
+struct Sequence {
+  Range queries, keys;
+  Band band;
+
+  Sequence(Range queries, Range keys, Band window, bool bottom_right)
+      : queries(queries), keys(keys), band(window) {
+    band.origin = bottom_right ? keys.end - queries.end : keys.begin - queries.begin;
+  }
+
+  Range keys_seen_by(Range some) const { return band.seen_by_any(some).clipped(keys); }
 };
 
 // Queries and keys in a block of work. 0 leaves the choice to the kernel.
@@ -28,25 +47,31 @@ struct BlockSize {
 
 // The modules have two masks, and their sum would be as large as the scores.
 constexpr int kMasks = 2;
+// What is added to a row's logits, and can have a gradient: the masks, and then the sinks.
+constexpr int kBiases = kMasks + 1, kSinks = kMasks;
 
 // The columns of `Problem::state`, which the forward leaves for the backward. The maximum and the
 // sum stay apart because their logsumexp loses the sum under a huge bias. For half types the result
 // may follow unrounded: the backward subtracts it from a near-equal value.
 constexpr Index kStateMax = 0, kStateSum = 1, kStateResult = 2;
 
+// score = softcap(scale * q . k) - slope * |position - j| + masks
 struct Problem {
   Index heads = 0;
   Operand query;                      // L x D
   Operand key;                        // S x D
   Operand value;                      // S x Dv
   std::array<Operand, kMasks> masks;  // L x S, optional
+  Operand sinks, slopes;              // L x 1, optional, in the compute type
+  std::vector<Sequence> sequences;    // together, they hold each query and each key once
   double scale = 1;
-  Band band;
+  double softcap = 0;  // 0 for none
   Dropout dropout;
   BlockSize block;
 
   Operand out;    // L x Dv
   Operand state;  // L x 2 or L x (2 + Dv), in the compute type
+  Operand lse;    // L x 1, optional, in the compute type
 
   DType dtype() const { return query.layout().dtype; }
   Index queries() const { return query.layout().rows; }
@@ -54,12 +79,18 @@ struct Problem {
   Index key_width() const { return query.layout().cols; }
   Index value_width() const { return value.layout().cols; }
   bool keeps_result() const { return state.layout().cols > kStateResult; }
+  // How many consecutive heads read the same keys and values.
+  Index group() const { return std::min(key.run_of_heads(heads), value.run_of_heads(heads)); }
 };
 
 struct Gradients {
-  Operand out;
-  Operand query, key, value;          // written in full
-  std::array<Operand, kMasks> masks;  // optional; zeroed beforehand, in the compute type
+  Operand out, lse;                     // given; that of the logsumexp is optional
+  Operand query, key, value;            // written in full
+  std::array<Operand, kBiases> biases;  // optional; zeroed beforehand, in the compute type
 };
+
+// Where each head has one query, makes those of a group the rows of one head, which then reads
+// its keys and values once. It does nothing where the operands' strides do not allow that.
+void fold_groups(Problem& problem, Gradients* gradients = nullptr);
 
 }  // namespace flash

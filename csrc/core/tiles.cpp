@@ -53,20 +53,24 @@ constexpr Patterns<Bits> additive(Bits minus_infinity) {
 
 }  // namespace
 
-MaskSummary::MaskSummary(const Operand& mask) : mask_(&mask) {
+MaskSummary::MaskSummary(const Operand& mask, const Band& band) : mask_(&mask) {
   if (!mask) return;
   const Matrix& layout = mask.layout();
   rows_ = layout.row_stride ? layout.rows : 1;
   cols_ = layout.col_stride ? layout.cols : 1;
+  if (rows_ > 1 && cols_ > 1) band_ = band;
   cell_rows_ = ceil_div(rows_, kCell);
   cell_cols_ = ceil_div(cols_, kCell);
-  cells_.resize(mask.slices() * cell_rows_ * cell_cols_);
+  cells_.resize(mask.slices() * cell_rows_ * cell_cols_, Cover::kHidden);
 }
 
 void MaskSummary::scan(Index part) {
   const Range down = Range{0, rows_}.piece(part % cell_rows_ * kCell, kCell);
-  const Matrix rows = mask_->slice(part / cell_rows_).block(down, {0, cols_});
-  Cover* cells = cells_.data() + part * cell_cols_;
+  const Range seen = band_.seen_by_any(down).clipped({0, cols_});
+  if (seen.empty()) return;
+  const Range across{seen.begin / kCell * kCell, std::min(round_up(seen.end, kCell), cols_)};
+  const Matrix rows = mask_->slice(part / cell_rows_).block(down, across);
+  Cover* cells = cells_.data() + part * cell_cols_ + across.begin / kCell;
   switch (rows.dtype) {
     case DType::kFloat64:
       return scan_rows(rows, additive<std::uint64_t>(0xFFF0000000000000), cells);

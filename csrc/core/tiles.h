@@ -20,7 +20,8 @@ enum class Cover : std::uint8_t { kClear, kPartial, kHidden };
 class MaskSummary {
  public:
   MaskSummary() = default;
-  explicit MaskSummary(const Operand& mask);
+  // Cells that the band hides are not read.
+  MaskSummary(const Operand& mask, const Band& band);
 
   // The summary is complete once each of `parts()` has been scanned, in any order, on any thread.
   Index parts() const { return cells_.empty() ? 0 : mask_->slices() * cell_rows_; }
@@ -39,6 +40,7 @@ class MaskSummary {
 
  private:
   const Operand* mask_ = nullptr;
+  Band band_;
   Index rows_ = 0, cols_ = 0, cell_rows_ = 0, cell_cols_ = 0;
   std::vector<Cover> cells_;
 };

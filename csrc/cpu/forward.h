@@ -7,72 +7,132 @@
 namespace flash::cpu {
 namespace {
 
+// For some queries, over the keys so far: sum(exp(score - max) * value), max, sum(exp(score - max)).
+template <class T>
+struct Running {
+  Rows<T> out;
+  T *max, *sum;
+};
+
+// Room for the running sums of `count` blocks.
+template <class T>
+class RunningBuffer {
+ public:
+  RunningBuffer(Index count, const Problem& problem, BlockSize block)
+      : queries_(block.queries), rows_(std::min(queries_, problem.queries())), out_(count * rows_, problem.value_width()), statistics_(2 * count * queries_) {}
+
+  Running<T> operator[](Index i) const {
+    return {out_.from(i * rows_), &statistics_[2 * i * queries_], &statistics_[(2 * i + 1) * queries_]};
+  }
+
+ private:
+  Index queries_, rows_;
+  RowBuffer<T> out_;
+  Scratch<T> statistics_;
+};
+
 template <class T>
 class Forward : public Worker<T> {
   using Worker<T>::problem_, Worker<T>::block_, Worker<T>::dropout_, Worker<T>::scores_;
 
  public:
-  Forward(const Problem& problem, const Schedule& schedule)
+  // `splits` has room for every task's sums if the keys are split.
+  Forward(const Problem& problem, ForwardSchedule& schedule, const RunningBuffer<T>& splits)
       : Worker<T>(problem, schedule.block()),
         schedule_(schedule),
-        out_(block_.queries, problem.value_width()),
-        max_(block_.queries),
-        sum_(block_.queries) {}
+        splits_(splits),
+        own_(schedule.splits() == 1, problem, block_) {}
 
   void run(Index index) {
-    const Task task = schedule_.task(index);
-    const TileClassifier classifier = schedule_.classifier(task.head);
-    this->start_task(task);
-    out_.clear(task.queries.size());
-    std::fill_n(max_.data(), block_.queries, kNoMaximum<T>);
-    std::fill_n(sum_.data(), block_.queries, T{0});
+    const ForwardTask task = schedule_.task(index);
+    const Index splits = schedule_.splits(), first = task.block * splits;
+    if (splits == 1) {
+      attend(task, own_[0]);
+      return write_results(task, own_[0]);
+    }
+    attend(task, splits_[first + task.split]);
+    if (!schedule_.finish_split(task)) return;
+    for (Index s = 1; s < splits; ++s) merge(splits_[first], splits_[first + s], task.queries.size());
+    write_results(task, splits_[first]);
+  }
 
-    const Range keys = problem_.band.seen_by_any(task.queries).clipped({0, problem_.keys()});
-    for (Index j = keys.begin / kCell * kCell; j < keys.end; j += block_.keys) {
-      for (const Tile& tile : this->start_keys(classifier, keys.piece(j, block_.keys))) {
+ private:
+  void attend(const ForwardTask& task, Running<T> running) {
+    const TileClassifier classifier = schedule_.classifier(task);
+    this->start_task(task);
+    start_sums(task, running);
+    for (Index j = task.keys.begin; j < task.keys.end; j += block_.keys) {
+      for (const Tile& tile : this->start_keys(classifier, task.keys.piece(j, block_.keys))) {
         const Index i = tile.queries.begin - task.queries.begin;
         this->compute_scores(tile);
         alignas(kCacheLine) T decay[kPanel];
         dropout_.with_policy(tile, [&](auto keep) {
-          online_softmax<T>(tile, scores_, &max_[i], &sum_[i], decay, keep);
+          online_softmax<T>(tile, scores_, running.max + i, running.sum + i, decay, keep);
         });
         // O = decay * O + P V
         product(transposed<T>(scores_), this->values_of(tile),
                 {tile.queries.size(), problem_.value_width(), tile.keys.size()},
-                add_to(out_.from(i), decay));
+                add_to(running.out.from(i), decay));
       }
     }
-    write_results(task);
   }
 
- private:
-  void write_results(const Task& task) {
+  // A sink is a first key whose value is zero.
+  void start_sums(const ForwardTask& task, Running<T> running) const {
+    std::fill_n(running.out.data, task.queries.size() * running.out.stride, T{0});
+    std::fill_n(running.max, block_.queries, kNoMaximum<T>);
+    std::fill_n(running.sum, block_.queries, T{0});
+    if (!problem_.sinks || task.split > 0) return;
+    const Matrix sinks = problem_.sinks.at(task.head).block(task.queries);
+    for (Index i = 0; i < sinks.rows; ++i) {
+      if (*sinks.row<T>(i) == -kInfinity<T>) continue;
+      running.max[i] = *sinks.row<T>(i);
+      running.sum[i] = 1 + (running.max[i] - running.max[i]);  // NaN for a sink that is not finite
+    }
+  }
+
+  void merge(Running<T> into, Running<T> other, Index queries) const {
+    for (Index i = 0; i < queries; ++i) {
+      const T max = std::max(into.max[i], other.max[i]);
+      const T ours = std::exp(into.max[i] - max), theirs = std::exp(other.max[i] - max);
+      into.max[i] = max;
+      into.sum[i] = ours * into.sum[i] + theirs * other.sum[i];
+      for (Index d = 0; d < problem_.value_width(); d += kLanes<T>) {
+        store(into.out[i] + d, ours * load(into.out[i] + d) + theirs * load(other.out[i] + d));
+      }
+    }
+  }
+
+  void write_results(const Task& task, Running<T> running) const {
     const Matrix state = problem_.state.at(task.head).block(task.queries);
+    const Matrix lse = problem_.lse ? problem_.lse.at(task.head).block(task.queries) : Matrix{};
     const T gain = problem_.dropout.gain();
     for (Index i = 0; i < state.rows; ++i) {
-      state.row<T>(i)[kStateMax] = max_[i];
-      state.row<T>(i)[kStateSum] = sum_[i];
-      sum_[i] = normaliser(sum_[i]) * gain;
+      state.row<T>(i)[kStateMax] = running.max[i];
+      state.row<T>(i)[kStateSum] = running.sum[i];
+      if (lse) *lse.row<T>(i) = running.max[i] + std::log(running.sum[i]);
+      running.sum[i] = normaliser(running.sum[i]) * gain;
     }
-    const auto factor = [factors = sum_.data()](Index i) { return factors[i]; };
-    write_rows<T>(problem_.out.at(task.head).block(task.queries), out_, factor);
+    const auto factor = [factors = running.sum](Index i) { return factors[i]; };
+    write_rows<T>(problem_.out.at(task.head).block(task.queries), running.out, factor);
     if (problem_.keeps_result()) {
-      write_rows<T>(state.block({0, state.rows}, {kStateResult, state.cols}), out_, factor);
+      write_rows<T>(state.block({0, state.rows}, {kStateResult, state.cols}), running.out, factor);
     }
   }
 
-  const Schedule& schedule_;
-  RowBuffer<T> out_;
-  Scratch<T> max_, sum_;
+  ForwardSchedule& schedule_;
+  const RunningBuffer<T>& splits_;
+  RunningBuffer<T> own_;
 };
 
 inline Index tune(const char* n, Index d) { auto* e = getenv(n); return e ? atoi(e) : d; }
 
 template <class T>
 void forward(const Problem& problem, const Threads& threads) {
-  const Schedule schedule(problem, threads, {tune("FQ", 256), tune("FK", 96)});
-  run_tasks<Forward<T>>(schedule, TaskQueue::batch_for(schedule.tasks(), schedule.workers()),
-                        threads, problem, schedule);
+  ForwardSchedule schedule(problem, threads, {tune("FQ", 256), tune("FK", 96)});
+  const RunningBuffer<T> splits(schedule.splits() > 1 ? schedule.tasks() : 0,
+                                problem, schedule.block());
+  run_tasks<Forward<T>>(schedule, threads, problem, schedule, splits);
 }
 
 }  // namespace

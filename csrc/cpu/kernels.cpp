@@ -58,6 +58,14 @@ std::string selected_isa() { return isas()[selected].name; }
 
 const Kernels& kernels() { return *isas()[selected].kernels; }
 
+bool is_amd() {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 Counters& counters() {
   static Counters totals;
   return totals;

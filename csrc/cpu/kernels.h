@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "core/linear.h"
 #include "core/problem.h"
 #include "cpu/threads.h"
 
@@ -13,6 +14,8 @@ namespace flash::cpu {
 struct Kernels {
   void (*forward)(const Problem&, const Threads&);
   void (*backward)(const Problem&, const Gradients&, const Threads&);
+  void (*epilogue)(const Epilogue&, const Threads&);
+  void (*matmul)(const Matmul&, const Epilogue&, const Threads&);
   // Runs at least this many floating-point operations as bare multiply-adds in registers, on the
   // calling thread, and returns how many. Timing it gives the processor's arithmetic limit.
   double (*multiply_adds)(double operations, DType);
@@ -24,11 +27,13 @@ std::vector<std::string> supported_isas();
 void select_isa(const std::string& name);
 std::string selected_isa();
 const Kernels& kernels();
+bool is_amd();
 
 // Running totals over all calls, by which tests see what the kernels did.
 struct Counters {
   std::atomic<Index> scores{0};   // scores computed, forward and backward
   std::atomic<Index> workers{0};  // threads that were given attention tasks
+  std::atomic<Index> products{0};  // linear layers' products that ran on our kernel
 };
 Counters& counters();
 

@@ -38,10 +38,11 @@ void apply_band(const Band& band, const Tile& tile, Rows<T> scores) {
   for (Index i = tile.queries.begin; i < tile.queries.end; i += kLanes<T>) {
     const auto hide = [&](Range keys) {
       for (Index j = keys.begin; j < keys.end; ++j) {
-        // The lanes that see key j, clamped so that T holds them exactly.
-        const T first = std::clamp<Index>(j - band.highest - i, -1, kLanes<T>);
-        const T last = std::clamp<Index>(j - band.lowest - i, -1, kLanes<T>);
-        const Vec<T> lane = iota<T, kLanes<T>>();
+        // The positions that see key j, from the first lane's, clamped so that T holds them exactly.
+        const Index key = j - band.position(i);
+        const T first = std::clamp<Index>(key - band.right, -1, kLanes<T>);
+        const T last = std::clamp<Index>(key + band.left, -1, kLanes<T>);
+        const Vec<T> lane = iota<T, kLanes<T>>() * T(band.step);
         T* at = scores[j - tile.keys.begin] + (i - tile.queries.begin);
         const Vec<T> from_first = lane >= first ? load(at) : splat(-kInfinity<T>);
         store(at, lane <= last ? from_first : splat(-kInfinity<T>));
@@ -54,14 +55,14 @@ void apply_band(const Band& band, const Tile& tile, Rows<T> scores) {
 }
 
 template <class T>
-void apply_masks(const Problem& problem, Index head, const Tile& tile, Rows<T> scores) {
+void apply_masks(const Problem& problem, const Task& task, const Tile& tile, Rows<T> scores) {
   for (int m = 0; m < kMasks; ++m) {
     const Range keys = tile.masked[m];
     if (keys.empty()) continue;
-    add_mask(problem.masks[m].at(head).block(tile.queries, keys),
+    add_mask(problem.masks[m].at(task.head).block(tile.queries, keys),
              scores.from(keys.begin - tile.keys.begin));
   }
-  apply_band(problem.band, tile, scores);
+  apply_band(task.sequence->band, tile, scores);
 }
 
 }  // namespace

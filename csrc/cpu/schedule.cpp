@@ -1,13 +1,16 @@
 #include "cpu/schedule.h"
 
-#include <utility>
 #include <thread>
+#include <tuple>
+#include <utility>
 
 namespace flash::cpu {
 namespace {
 
 // Larger blocks gain nothing, and their scratch would grow with the square of the length.
 constexpr Index kLargestBlock = 1024;
+// Several tasks per worker even out the load.
+constexpr Index kTasksPerWorker = 8;
 
 // The smallest multiple of `step` that cuts `length` into as few blocks as `limit` does.
 Index even_block(Index length, Index limit, Index step) {
@@ -15,18 +18,21 @@ Index even_block(Index length, Index limit, Index step) {
 }
 
 BlockSize choose_block(const Problem& problem, int workers, BlockSize preferred) {
-  const Index queries = std::max<Index>(problem.queries(), 1);
-  const Index keys = std::max<Index>(problem.keys(), 1);
+  Index queries = 1, keys = 1;
+  for (const Sequence& sequence : problem.sequences) {
+    queries = std::max(queries, sequence.queries.size());
+    keys = std::max(keys, sequence.keys.size());
+  }
   const auto requested = [](Index size, Index length) {
     return round_up(std::min({size, length, kLargestBlock}), kCell);
   };
   if (problem.block.queries) {
     return {requested(problem.block.queries, queries), requested(problem.block.keys, keys)};
   }
-  // Several tasks per worker even out the load, but tasks below a panel fill no register tile.
-  const auto tasks = [&](Index limit) { return problem.heads * ceil_div(queries, limit); };
+  // Tasks below a panel fill no register tile, so they are only made for idle workers.
+  const auto tasks = [&](Index limit) { return problem.heads * ceil_div(problem.queries(), limit); };
   Index limit = preferred.queries;
-  while (workers > 1 && limit > kPanel && tasks(limit) < 8 * workers) limit /= 2;
+  while (workers > 1 && limit > kPanel && tasks(limit) < kTasksPerWorker * workers) limit /= 2;
   while (limit > kCell && tasks(limit) < workers) limit /= 2;
   return {std::min(even_block(queries, limit, std::min(limit, kPanel)), round_up(queries, kCell)),
           even_block(keys, preferred.keys, kCell)};
@@ -34,8 +40,30 @@ BlockSize choose_block(const Problem& problem, int workers, BlockSize preferred)
 
 // Few queries are bound by reading keys and values, and cost about what a cell's worth does.
 double work_of(const Problem& problem) {
-  return static_cast<double>(problem.heads) * round_up(problem.queries(), kCell) * problem.keys() *
-         (problem.key_width() + problem.value_width() + kCell);
+  double scores = 0;
+  for (const Sequence& sequence : problem.sequences) {
+    scores += 1.0 * round_up(sequence.queries.size(), kCell) * sequence.keys.size();
+  }
+  return scores * problem.heads * (problem.key_width() + problem.value_width() + kCell);
+}
+
+// A sequence with no queries still gets a block, which zeroes its keys' gradients.
+std::vector<Task> list_blocks(const Problem& problem, Index size) {
+  std::vector<Task> blocks;
+  for (const Sequence& sequence : problem.sequences) {
+    for (Index i = std::max<Index>(1, ceil_div(sequence.queries.size(), size)); i-- > 0;) {
+      const Range queries = sequence.queries.piece(sequence.queries.begin + i * size, size);
+      Range keys = sequence.keys_seen_by(queries);
+      keys.begin -= (keys.begin - sequence.keys.begin) % kCell;
+      if (keys.empty() || queries.empty()) keys = {sequence.keys.begin, sequence.keys.begin};
+      blocks.push_back({0, &sequence, queries, keys});
+    }
+  }
+  // Within a sequence the last queries stay first: under the causal rule they take longest.
+  std::ranges::stable_sort(blocks, std::greater{}, [](const Task& task) {
+    return task.sequence->queries.size() * task.sequence->keys.size();
+  });
+  return blocks;
 }
 
 }  // namespace
@@ -44,58 +72,91 @@ Schedule::Schedule(const Problem& problem, const Threads& threads, BlockSize pre
     : problem_(problem),
       workers_(threads.useful_for(work_of(problem))),
       block_(choose_block(problem, workers_, preferred)),
-      blocks_per_head_(std::max<Index>(1, ceil_div(problem.queries(), block_.queries))) {
-  workers_ = static_cast<int>(std::clamp<Index>(tasks(), 1, workers_));
+      blocks_(list_blocks(problem, block_.queries)) {
   for (int m = 0; m < kMasks; ++m) {
-    MaskSummary& mask = masks_[m] = MaskSummary(problem.masks[m]);
+    MaskSummary& mask = masks_[m] = MaskSummary(problem.masks[m], problem.sequences[0].band);
     if (mask.parts() == 0) continue;
     const int scanners = threads.useful_for(4.0 * mask.elements());
-    TaskQueue parts(mask.parts(), TaskQueue::batch_for(mask.parts(), scanners));
-    threads.run(scanners, [&](int) { parts.drain([&](Index part) { mask.scan(part); }); });
+    TaskQueue parts(mask.parts(), scanners);
+    threads.run(scanners, [&](int w) { parts.drain(w, [&](Index part) { mask.scan(part); }); });
   }
 }
 
-Task Schedule::task(Index index) const {
-  const Index block = blocks_per_head_ - 1 - index % blocks_per_head_;
-  const Range queries{0, problem_.queries()};
-  return {index / blocks_per_head_, queries.piece(block * block_.queries, block_.queries)};
+ForwardSchedule::ForwardSchedule(const Problem& problem, const Threads& threads, BlockSize preferred)
+    : Schedule(problem, threads, preferred) {
+  constexpr Index kCachedBytes = 256 << 10, kLeastKeys = 256;
+  const Index keys = blocks_[0].keys.size(), blocks = tasks();
+  if (block_.queries <= kPanel && workers_ > 1 && blocks % workers_ != 0) {
+    splits_ = ceil_div(kTasksPerWorker * workers_, blocks);
+  }
+  if (block_.queries <= kCell && std::ssize(blocks_) == 1 && problem.group() > 1) {
+    const Index row_bytes = (problem.key_width() + problem.value_width()) * size_of(problem.dtype());
+    splits_ = std::max(splits_, ceil_div(keys * row_bytes, kCachedBytes));
+    if (problem.heads % problem.group() == 0) group_ = problem.group();
+  }
+  splits_ = std::max<Index>(1, std::min(splits_, keys / kLeastKeys));
+  if (splits_ > 1) finished_ = std::vector<std::atomic<Index>>(blocks);
+  workers_ = static_cast<int>(std::min<Index>(tasks(), workers_));
+}
+
+ForwardTask ForwardSchedule::task(Index index) const {
+  const Index split = index / group_ % splits_;
+  const Index block = index / group_ / splits_ * group_ + index % group_;
+  ForwardTask task{blocks_[block % std::ssize(blocks_)], block, split};
+  task.head = block / std::ssize(blocks_);
+  const Index share = round_up(ceil_div(task.keys.size(), splits_), kCell);
+  task.keys = task.keys.piece(task.keys.begin + split * share, share);
+  return task;
+}
+
+bool ForwardSchedule::finish_split(const ForwardTask& task) {
+  return finished_[task.block].fetch_add(1, std::memory_order_acq_rel) == splits_ - 1;
 }
 
 BackwardSchedule::BackwardSchedule(const Problem& problem, const Gradients& gradients,
                                    const Threads& threads, BlockSize preferred)
-    : Schedule(problem, threads, preferred), tasks_(tasks()), progress_(tasks()) {
+    : Schedule(problem, threads, preferred),
+      progress_(tasks()),
+      chains_(gradients.key.slices() * std::ssize(problem.sequences)) {
+  workers_ = static_cast<int>(std::min<Index>(tasks(), workers_));
   list_tasks(gradients.key);
-  const Index chains = gradients.key.slices();
-  if (problem.dtype() != compute_type(problem.dtype()) && tasks() > chains) {
-    buffered_lanes_ = std::min<Index>(chains, workers_);
+  if (tasks() > chains_ && problem.dtype() != compute_type(problem.dtype())) {
+    buffered_lanes_ = std::min<Index>(chains_, workers_);
+    for (const Task& task : blocks_) longest_keys_ = std::max(longest_keys_, task.sequence->keys.size());
     order_by(0, buffered_lanes_, [](const BackwardTask& task) { return task.lane; });
-  } else if (tasks() > chains) {
-    order_by(0, chains, [&](const Task& task) { return gradients.key.slice_of(task.head); });
+  } else if (tasks() > chains_) {
+    order_by(0, chains_, [](const BackwardTask& task) { return task.chain; });
   }
-  for (int m = 0; m < kMasks; ++m) {
-    const Operand& mask = gradients.masks[m];
-    if (!mask) continue;
-    const Index blocks = mask.layout().row_stride ? blocks_per_head_ : 1;
-    order_by(1 + m, mask.slices() * blocks, [&](const Task& task) {
-      return mask.slice_of(task.head) * blocks + task.queries.begin / block_.queries % blocks;
+  for (int b = 0; b < kBiases; ++b) {
+    const Operand& bias = gradients.biases[b];
+    if (!bias) continue;
+    const Index blocks = bias.layout().row_stride ? ceil_div(problem.queries(), block_.queries) : 1;
+    order_by(1 + b, bias.slices() * blocks, [&](const Task& task) {
+      return bias.slice_of(task.head) * blocks + task.queries.begin / block_.queries % blocks;
     });
   }
 }
 
 // Interleaves as many chains as there are workers, so that tasks which run together seldom wait.
 void BackwardSchedule::list_tasks(const Operand& key_gradient) {
-  const Index chains = key_gradient.slices(), length = tasks() / chains;
-  const Index lanes = length > 1 ? workers_ : 1;
-  std::vector<Index> listed(chains);
-  for (Index i = 0; i < tasks(); ++i) {
-    const Task task = Schedule::task(i);
-    const Index chain = key_gradient.slice_of(task.head), link = listed[chain]++;
-    const Range wave = Range{0, chains}.piece(chain - chain % lanes, lanes);
-    const Index lane = chain - wave.begin;
-    BackwardTask& entry = tasks_[wave.begin * length + link * wave.size() + lane];
-    entry = {task, link == 0, link == length - 1, lane, {}};
-    entry.after.fill(-1);
+  std::vector<Index> length(chains_);
+  tasks_.reserve(tasks());
+  for (Index head = 0; head < problem_.heads; ++head) {
+    Index chain = key_gradient.slice_of(head);
+    for (const Task& block : blocks_) {
+      if (&block != blocks_.data() && block.sequence != (&block)[-1].sequence) {
+        chain += key_gradient.slices();
+      }
+      BackwardTask& task = tasks_.emplace_back(BackwardTask{block, chain, length[chain]++, true, chain % workers_, {}});
+      task.head = head;
+      task.after.fill(-1);
+    }
   }
+  if (tasks() == chains_) return;
+  for (BackwardTask& task : tasks_) task.closes_chain = task.link + 1 == length[task.chain];
+  std::ranges::sort(tasks_, {}, [](const BackwardTask& task) {
+    return std::tuple(task.chain - task.lane, task.link, task.lane);
+  });
 }
 
 template <class Region>
@@ -107,7 +168,9 @@ void BackwardSchedule::order_by(int output, Index regions, Region region_of) {
   }
 }
 
+// Progress counts from the start of a sequence, as do the rows of a lane's buffer.
 void BackwardSchedule::await_turn(Index task, Index key_end) const {
+  if (key_end != kAllKeys) key_end -= tasks_[task].sequence->keys.begin;
   for (const Index other : tasks_[task].after) {
     while (other >= 0 && progress_[other].load(std::memory_order_acquire) < key_end) {
       std::this_thread::yield();
@@ -116,7 +179,9 @@ void BackwardSchedule::await_turn(Index task, Index key_end) const {
 }
 
 void BackwardSchedule::finish_turn(Index task, Index key_end) {
-  if (ordered_) progress_[task].store(key_end, std::memory_order_release);
+  if (!ordered_) return;
+  if (key_end != kAllKeys) key_end -= tasks_[task].sequence->keys.begin;
+  progress_[task].store(key_end, std::memory_order_release);
 }
 
 }  // namespace flash::cpu

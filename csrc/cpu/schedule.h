@@ -9,38 +9,67 @@
 
 namespace flash::cpu {
 
-// A block of one head's queries, against all of that head's keys.
+// A block of one head's queries, against the keys that they can see.
 struct Task {
   Index head = 0;
-  Range queries;
+  const Sequence* sequence = nullptr;
+  Range queries, keys;
 };
 
 // What both passes settle before their threads start.
 class Schedule {
  public:
-  Schedule(const Problem& problem, const Threads& threads, BlockSize preferred);
-
   int workers() const { return workers_; }
   BlockSize block() const { return block_; }
-  Index tasks() const { return problem_.heads * blocks_per_head_; }
-  // A head's last queries come first: under the causal rule they take longest.
-  Task task(Index index) const;
-  TileClassifier classifier(Index head) const { return {problem_.band, masks_, head}; }
+  Index tasks() const { return problem_.heads * std::ssize(blocks_) * splits_; }
+  // Whether any task waits for an earlier one.
+  bool ordered() const { return ordered_; }
+  TileClassifier classifier(const Task& task) const {
+    return {task.sequence->band, masks_, task.head};
+  }
 
  protected:
+  Schedule(const Problem& problem, const Threads& threads, BlockSize preferred);
+
   const Problem& problem_;
   int workers_;
   BlockSize block_;
-  Index blocks_per_head_;
+  std::vector<Task> blocks_;  // of any one head, the longest first
+  Index splits_ = 1;
   MaskSummaries masks_;
+  bool ordered_ = false;
+};
+
+// One of the `splits()` tasks between which a block's keys are divided.
+struct ForwardTask : Task {
+  Index block = 0, split = 0;  // the block's number counts through all heads
+};
+
+// With few queries, the keys are split: to occupy every worker, and into pieces that stay in the
+// cache while the heads of a group take their turns.
+class ForwardSchedule : public Schedule {
+ public:
+  ForwardSchedule(const Problem& problem, const Threads& threads, BlockSize preferred);
+
+  Index splits() const { return splits_; }
+  ForwardTask task(Index index) const;
+  // Whether this was the last split of its block to finish. All their writes are then visible.
+  bool finish_split(const ForwardTask& task);
+
+ private:
+  Index group_ = 1;
+  std::vector<std::atomic<Index>> finished_;
 };
 
 // The tasks that share keys form a chain, which sums the key and value gradients.
 struct BackwardTask : Task {
-  bool opens_chain = true, closes_chain = true;
+  Index chain = 0, link = 0;
+  bool closes_chain = true;
   Index lane = 0;  // chains in one lane never overlap, so they can share a buffer for the sums
-  // The tasks that last wrote to the same key gradients and to the same mask gradients, or -1.
-  std::array<Index, 1 + kMasks> after;
+  // The tasks that last wrote to the same key gradients and to the same bias gradients, or -1.
+  std::array<Index, 1 + kBiases> after;
+
+  bool opens_chain() const { return link == 0; }
 };
 
 // Tasks add to shared gradients one block of keys at a time, each after its predecessors have left
@@ -48,14 +77,15 @@ struct BackwardTask : Task {
 // predecessor is always earlier in the queue, hence running or done, so waiting cannot deadlock.
 class BackwardSchedule : public Schedule {
  public:
+  static constexpr Index kAllKeys = INT64_MAX;
+
   BackwardSchedule(const Problem& problem, const Gradients& gradients, const Threads& threads,
                    BlockSize preferred);
 
   const BackwardTask& task(Index index) const { return tasks_[index]; }
-  // Whether any task waits for another.
-  bool ordered() const { return ordered_; }
   // How many lanes need a buffer, because the gradients' own type would round partial sums.
   Index buffered_lanes() const { return buffered_lanes_; }
+  Index longest_keys() const { return longest_keys_; }
 
   // Waits until the task's predecessors are done with the keys below `key_end`.
   void await_turn(Index task, Index key_end) const;
@@ -68,8 +98,7 @@ class BackwardSchedule : public Schedule {
 
   std::vector<BackwardTask> tasks_;
   std::vector<std::atomic<Index>> progress_;
-  Index buffered_lanes_ = 0;
-  bool ordered_ = false;
+  Index chains_, buffered_lanes_ = 0, longest_keys_ = 0;
 };
 
 }  // namespace flash::cpu

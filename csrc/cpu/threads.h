@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <functional>
+#include <vector>
 
 #include "core/matrix.h"
 
@@ -20,30 +21,35 @@ struct Threads {
   }
 };
 
-// Hands out the indices [0, size) in order, each once.
+// Hands out the indices [0, size), each once, from `shares` equal runs.
+//
+// A worker goes through a run of its own first, and then helps with the others. Its run is the part
+// of the data that torch's operators give the same thread, so it is often still in that cache. With
+// one share, tasks start in order.
 class TaskQueue {
  public:
-  // A worker takes `batch` indices at a time.
-  TaskQueue(Index size, Index batch) : all_{0, size}, batch_(batch) {}
-
-  // Batches that spare tiny tasks the shared counter, and still even out at the end.
-  static Index batch_for(Index size, int workers) {
-    return std::max<Index>(1, size / (Index{32} * workers));
+  TaskQueue(Index size, int shares) : runs_(shares) {
+    for (int i = 0; i < shares; ++i) {
+      runs_[i].next = size * i / shares;
+      runs_[i].end = size * (i + 1) / shares;
+    }
   }
 
-  Range take() { return all_.piece(next_.fetch_add(batch_, std::memory_order_relaxed), batch_); }
-
   template <class Task>
-  [[gnu::always_inline]] void drain(Task&& task) {
-    for (Range batch = take(); !batch.empty(); batch = take()) {
-      for (Index i = batch.begin; i < batch.end; ++i) task(i);
+  [[gnu::always_inline]] void drain(int worker, Task&& task) {
+    for (std::size_t turn = 0; turn < runs_.size(); ++turn) {
+      Run& run = runs_[(worker + turn) % runs_.size()];
+      for (Index i; (i = run.next.fetch_add(1, std::memory_order_relaxed)) < run.end;) task(i);
     }
   }
 
  private:
-  Range all_;
-  Index batch_;
-  alignas(64) std::atomic<Index> next_{0};
+  struct alignas(64) Run {
+    std::atomic<Index> next;
+    Index end;
+  };
+
+  std::vector<Run> runs_;
 };
 
 }  // namespace flash::cpu

@@ -4,6 +4,7 @@
 #include "cpu/dropout.h"
 #include "cpu/mask.h"
 #include "cpu/query_block.h"
+#include "cpu/score_options.h"
 
 namespace flash::cpu {
 namespace {
@@ -19,7 +20,7 @@ class alignas(kCacheLine) Worker {
         block_(block),
         dropout_(problem.dropout, block.keys),
         scores_(block.keys, std::min(block.queries, kPanel)),
-        queries_(block.queries, problem.key_width(), problem.queries()),
+        queries_(block.queries, problem.key_width()),
         key_buffer_(block.keys, problem.key_width()),
         value_buffer_(block.keys, problem.value_width()),
         tiles_(TileClassifier::capacity(block)) {}
@@ -28,7 +29,7 @@ class alignas(kCacheLine) Worker {
     task_ = task;
     key_ = problem_.key.at(task.head);
     value_ = problem_.value.at(task.head);
-    queries_.pack(problem_.query.at(task.head), task.queries, problem_.scale);
+    queries_.pack(problem_.query.at(task.head), task, problem_.scale);
     dropout_.start_head(task.head);
   }
 
@@ -49,10 +50,16 @@ class alignas(kCacheLine) Worker {
   Rows<T> keys_of(const Tile& tile) const { return keys_.from(tile.keys.begin - first_key_); }
   Rows<T> values_of(const Tile& tile) const { return values_.from(tile.keys.begin - first_key_); }
 
-  // Leaves the tile's scaled and masked scores in `scores_`.
-  void compute_scores(const Tile& tile) {
+  // Leaves the tile's scaled and masked scores in `scores_`, and the soft cap's derivative in
+  // `cap_slopes` if given.
+  void compute_scores(const Tile& tile, Rows<T> cap_slopes = {}) {
     queries_.multiply(keys_of(tile), tile, scores_);
-    apply_masks<T>(problem_, task_.head, tile, scores_);
+    if (problem_.softcap) apply_softcap<T>(problem_.softcap, tile, scores_, cap_slopes);
+    if (problem_.slopes) {
+      const Matrix slopes = problem_.slopes.at(task_.head).block(tile.queries);
+      apply_alibi<T>(slopes, task_.sequence->band, tile, scores_);
+    }
+    apply_masks<T>(problem_, task_, tile, scores_);
     scores_computed_ += tile.queries.size() * tile.keys.size();
   }
 
@@ -73,15 +80,15 @@ class alignas(kCacheLine) Worker {
 
 // Runs all tasks of a schedule, on one `Pass(arguments...)` per worker.
 template <class Pass, class... Arguments>
-void run_tasks(const Schedule& schedule, Index batch, const Threads& threads,
+void run_tasks(const Schedule& schedule, const Threads& threads,
                Arguments&... arguments) {
   std::vector<Pass> passes;
   passes.reserve(schedule.workers());
   for (int w = 0; w < schedule.workers(); ++w) passes.emplace_back(arguments...);
-  TaskQueue queue(schedule.tasks(), batch);
+  TaskQueue queue(schedule.tasks(), schedule.ordered() ? 1 : schedule.workers());
   threads.run(schedule.workers(), [&](int worker) {
     [[maybe_unused]] const FlushDenormals flush;
-    queue.drain([&](Index task) { passes[worker].run(task); });
+    queue.drain(worker, [&](Index task) { passes[worker].run(task); });
   });
   for (const Pass& pass : passes) counters().scores += pass.scores_computed();
   counters().workers += schedule.workers();

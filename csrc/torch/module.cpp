@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include "cpu/kernels.h"
+#include "torch/linear.h"
 
 namespace py = pybind11;
 using namespace flash;
@@ -11,6 +12,13 @@ PYBIND11_MODULE(_C, module) {
   module.def("supported_isas", cpu::supported_isas);
   module.def("select_isa", cpu::select_isa);
   module.def("selected_isa", cpu::selected_isa);
+  module.def("is_amd", cpu::is_amd);
+  module.def("use_own_product", [](bool float32, bool bfloat16, bool float16) {
+    binding::use_own_product(DType::kFloat32, float32);
+    binding::use_own_product(DType::kBFloat16, bfloat16);
+    binding::use_own_product(DType::kFloat16, float16);
+  }, py::arg("float32"), py::arg("bfloat16"), py::arg("float16"));
+  module.def("products_run", [] { return cpu::counters().products.load(); });
   module.def("scores_computed", [] { return cpu::counters().scores.load(); });
   module.def("workers_started", [] { return cpu::counters().workers.load(); });
   module.def(

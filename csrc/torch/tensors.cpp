@@ -129,6 +129,24 @@ Operand Tensor::per_prefix(const Shape& leading) const {
   return padded.operand(leading, 1, 1, dtype_);
 }
 
+Matrix Tensor::flattened() const {
+  Index rows = 1;
+  for (Index dim = 0; dim + 1 < rank(); ++dim) rows *= shape_[dim];
+  return {data_, dtype_, rows, size(-1), size(-1), 1};
+}
+
+Tensor Tensor::view_as(const Matrix& matrix) const {
+  const Index sizes[] = {matrix.rows, matrix.cols}, strides[] = {matrix.row_stride, matrix.col_stride};
+  AtenTensorHandle view = nullptr;
+  TORCH_ERROR_CODE_CHECK(aoti_torch__reinterpret_tensor(handle(), 2, sizes, strides, 0, &view));
+  return {torch::stable::Tensor(view), name_};
+}
+
+Tensor Tensor::sum_rows() const {
+  const Index rows[] = {0};
+  return {torch::stable::sum(tensor_, torch::headeronly::IntHeaderOnlyArrayRef(rows, 1)), name_};
+}
+
 std::optional<Tensor> optional_tensor(const Arguments::OptionalTensor& tensor, const char* name) {
   if (!tensor) return std::nullopt;
   return Tensor(*tensor, name);

@@ -42,6 +42,7 @@ class Tensor {
 
   const char* name() const { return name_; }
   DType dtype() const { return dtype_; }
+  bool is_floating() const { return dtype_ != DType::kKeep && dtype_ != DType::kInt64; }
   const Shape& shape() const { return shape_; }
   Index rank() const { return std::ssize(shape_); }
   Index numel() const { return tensor_.numel(); }
@@ -59,7 +60,15 @@ class Tensor {
   }
   // One element for each position in the first `rank()` dimensions of `leading`.
   Operand per_prefix(const Shape& leading) const;
+  // A tensor of one or two dimensions.
+  Matrix matrix() const { return {data_, dtype_, size(-2), size(-1), stride(-2), stride(-1)}; }
+  // A row-major tensor, with all but its last dimension as the rows.
+  Matrix flattened() const;
+  // The tensor that has a matrix's shape and strides, and starts where this one does.
+  Tensor view_as(const Matrix& matrix) const;
+  Tensor sum_rows() const;
 
+  AtenTensorHandle handle() const { return tensor_.get(); }
   StableIValue boxed() const { return torch::stable::detail::from(tensor_); }
 
  private:

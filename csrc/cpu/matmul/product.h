@@ -22,12 +22,17 @@ Scalars<T> transposed(Rows<T> rows) {
   return {rows.data, 1, rows.stride};
 }
 
-// How a product meets what its destination holds.
+// Where a product goes: rows = product + decay * addend.
 template <class T>
 struct Into {
   Rows<T> rows;
-  bool accumulate = false;
-  const T* decay = nullptr;  // a factor per row on what the destination holds
+  Rows<T> addend = {};       // optional
+  const T* decay = nullptr;  // optional, one per row
+
+  Into from(Index row, Index col) const {
+    return {rows.from(row, col), addend.data ? addend.from(row, col) : addend,
+            decay ? decay + row : decay};
+  }
 };
 
 template <class T>
@@ -36,7 +41,7 @@ Into<T> overwrite(Rows<T> rows) {
 }
 template <class T>
 Into<T> add_to(Rows<T> rows, const T* decay = nullptr) {
-  return {rows, true, decay};
+  return {rows, rows, decay};
 }
 
 struct Extent {
@@ -55,11 +60,11 @@ FLASH_INLINE void register_tile(Scalars<T> a, Rows<T> b, Index depth, Into<T> c)
       FLASH_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] += left * right[v];
     }
   }
-  if (c.accumulate) {
+  if (c.addend.data) {
     FLASH_UNROLL for (int r = 0; r < kRows; ++r) {
       const T decay = c.decay ? c.decay[r] : 1;
       FLASH_UNROLL for (int v = 0; v < kVectors; ++v) {
-        sums[r][v] += decay * load(c.rows[r] + v * kLanes<T>);
+        sums[r][v] += decay * load(c.addend[r] + v * kLanes<T>);
       }
     }
   }
@@ -74,8 +79,7 @@ template <class T, int kVectors, int kRows = std::min(8, kTileAccumulators / kVe
   for (; rows >= kRows; rows -= kRows) {
     register_tile<T, kRows, kVectors>(a, b, depth, c);
     a.data += kRows * a.row_stride;
-    c.rows = c.rows.from(kRows);
-    if (c.decay) c.decay += kRows;
+    c = c.from(kRows, 0);
   }
   if constexpr (kRows > 1) {
     if (rows > 0) tile_column<T, kVectors, kRows - 1>(a, b, rows, depth, c);
@@ -92,7 +96,7 @@ void product(Scalars<T> a, Rows<T> b, Extent size, Into<T> c) {
   for (; vectors >= kVectors && !strands_one(); vectors -= kVectors) {
     tile_column<T, kVectors>(a, b, size.rows, size.depth, c);
     b.data += kVectors * kLanes<T>;
-    c.rows.data += kVectors * kLanes<T>;
+    c = c.from(0, kVectors * kLanes<T>);
   }
   if constexpr (kVectors > 1) {
     if (vectors > 0) product<T, kVectors - 1>(a, b, {size.rows, vectors * kLanes<T>, size.depth}, c);

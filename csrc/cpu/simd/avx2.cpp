@@ -31,6 +31,17 @@ FLASH_INLINE Shorts to_half(Floats x) {
   return Shorts(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
 
+constexpr int kSmallestMaskedElement = 4;
+FLASH_INLINE __m256i first_bytes(Index bytes) {
+  return _mm256_cmpgt_epi32(_mm256_set1_epi32(bytes), _mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28));
+}
+FLASH_INLINE __m256i load_masked(const void* from, Index bytes) {
+  return _mm256_maskload_epi32(static_cast<const int*>(from), first_bytes(bytes));
+}
+FLASH_INLINE void store_masked(void* to, Words x, Index bytes) {
+  _mm256_maskstore_epi32(static_cast<int*>(to), first_bytes(bytes), __m256i(x));
+}
+
 }  // namespace
 }  // namespace flash::cpu
 

@@ -30,6 +30,14 @@ FLASH_INLINE Shorts to_half(Floats x) {
   return Shorts(_mm512_maskz_cvtps_ph(kAll, x, _MM_FROUND_TO_NEAREST_INT));
 }
 
+constexpr int kSmallestMaskedElement = 1;
+FLASH_INLINE __m512i load_masked(const void* from, Index bytes) {
+  return _mm512_maskz_loadu_epi8((1ull << bytes) - 1, from);
+}
+FLASH_INLINE void store_masked(void* to, Words x, Index bytes) {
+  _mm512_mask_storeu_epi8(to, (1ull << bytes) - 1, __m512i(x));
+}
+
 }  // namespace
 }  // namespace flash::cpu
 

@@ -6,6 +6,7 @@ namespace {
 
 constexpr int kVectorBytes = 16;
 constexpr int kTileVectors = 2, kTileAccumulators = 10;
+constexpr int kSmallestMaskedElement = 16;  // none
 
 using Floats = Pack<float, 4>;
 using Shorts = Pack<std::uint16_t, 4>;

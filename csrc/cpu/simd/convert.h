@@ -61,11 +61,18 @@ FLASH_INLINE Vec<T> load_as(const Stored* from, Index count = kLanes<T>, Index s
   Raw<T, Stored> raw;
   if (count >= kLanes<T> && stride == 1) [[likely]] {
     std::memcpy(&raw, from, sizeof raw);
-  } else {
+    return decode<T, Stored>(raw);
+  }
+  if constexpr (sizeof(Stored) >= kSmallestMaskedElement) {
+    if (stride == 1) {
+      const auto padded = load_masked(from, count * sizeof(Stored));
+      std::memcpy(&raw, &padded, sizeof raw);
+      return decode<T, Stored>(raw);
+    }
+  }
     Stored gathered[kLanes<T>] = {};
     for (Index i = 0; i < std::min<Index>(count, kLanes<T>); ++i) gathered[i] = from[i * stride];
     std::memcpy(&raw, gathered, sizeof raw);
-  }
   return decode<T, Stored>(raw);
 }
 
@@ -75,6 +82,10 @@ FLASH_INLINE void store_as(Stored* to, Vec<T> v, Index count = kLanes<T>) {
   const Raw<T, Stored> raw = encode<T, Stored>(v);
   if (count >= kLanes<T>) [[likely]] {
     std::memcpy(to, &raw, sizeof raw);
+  } else if constexpr (sizeof(Stored) >= kSmallestMaskedElement) {
+    Words padded{};
+    std::memcpy(&padded, &raw, sizeof raw);
+    store_masked(to, padded, count * sizeof(Stored));
   } else {
     std::memcpy(to, &raw, count * sizeof(Stored));
   }

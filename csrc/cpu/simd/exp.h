@@ -12,10 +12,10 @@ FLASH_INLINE Vec<T> polynomial(Vec<T> x, const T (&coefficients)[kTerms]) {
   return y;
 }
 
-// Fits of 2^f on [-1/2, 1/2], exact at 0, with relative errors of 9.2e-8 and 1e-17.
-constexpr float kExp2Float[] = {1.0f,          0.693147004f,   0.240222424f,
+// Fits of (2^f - 1) / f on [-1/2, 1/2] that give 2^f with relative errors of 9.2e-8 and 1e-17.
+constexpr float kExp2Float[] = {0.693147004f,   0.240222424f,
                                 0.0555073358f, 0.00967151299f, 0.00132647273f};
-constexpr double kExp2Double[] = {1.0,
+constexpr double kExp2Double[] = {
                                   0.6931471805599453,
                                   0.24022650695910097,
                                   0.0555041086648216,
@@ -28,23 +28,50 @@ constexpr double kExp2Double[] = {1.0,
                                   7.072585949269223e-09,
                                   4.4549605981865186e-10};
 
-// e^x for x <= 0. It is 0 for -inf and wherever it would underflow, and NaN for NaN.
+// One term more keeps the relative error of 2^f - 1 itself below rounding.
+constexpr float kExp2Minus1Float[] = {0.693147188f, 0.240226498f, 0.0555035743f, 0.00961823749f, 0.00133907356f, 0.000154035129f};
+
+// 2^y = power * 2^fraction, for y <= 0. The power is 0 for -inf and wherever it would underflow,
+// and the fraction NaN for NaN.
+template <class T>
+struct SplitExponent {
+  Vec<T> power, fraction;
+
+  FLASH_INLINE explicit SplitExponent(Vec<T> y) {
+    constexpr int kMantissa = std::numeric_limits<T>::digits - 1;
+    constexpr T kBias = std::numeric_limits<T>::max_exponent - 1;
+    // Adding this rounds to an integer n, and leaves the exponent field of 2^n in the lowest bits.
+    constexpr T kRounder = T(Index{3} << (kMantissa - 1)) + kBias;
+    y = maximum(splat(-kBias), y);
+    const Vec<T> rounded = y + kRounder;
+    fraction = y - (rounded - kRounder);
+    power = Vec<T>(Vec<std::make_unsigned_t<IntOf<T>>>(rounded) << kMantissa);
+  }
+};
+
+// e^x for x <= 0.
 template <class T>
 FLASH_INLINE Vec<T> exp_nonpositive(Vec<T> x) {
-  constexpr int kMantissa = std::numeric_limits<T>::digits - 1;
-  constexpr T kBias = std::numeric_limits<T>::max_exponent - 1;
-  // Adding this rounds to an integer n, and leaves the exponent field of 2^n in the lowest bits.
-  constexpr T kRounder = T(Index{3} << (kMantissa - 1)) + kBias;
-  using Bits = Vec<std::make_unsigned_t<IntOf<T>>>;
-
-  const Vec<T> y = maximum(splat(-kBias), x * T(1.4426950408889634));
-  const Vec<T> rounded = y + kRounder, fraction = y - (rounded - kRounder);
-  const Vec<T> power = Vec<T>(Bits(rounded) << kMantissa);
+  const SplitExponent<T> y(x * std::numbers::log2e_v<T>);
   if constexpr (std::is_same_v<T, float>) {
-    return polynomial(fraction, kExp2Float) * power;
+    return (polynomial(y.fraction, kExp2Float) * y.fraction + 1) * y.power;
   } else {
-    return polynomial(fraction, kExp2Double) * power;
+    return (polynomial(y.fraction, kExp2Double) * y.fraction + 1) * y.power;
   }
+}
+
+// Through m = e^(-2|x|) - 1, so that small arguments lose no digits: tanh |x| = -m / (2 + m).
+template <class T>
+FLASH_INLINE Vec<T> tanh(Vec<T> x) {
+  const SplitExponent<T> y(magnitude<T>(x) * (-2 * std::numbers::log2e_v<T>));
+  Vec<T> m = y.fraction * y.power;
+  if constexpr (std::is_same_v<T, float>) {
+    m = m * polynomial(y.fraction, kExp2Minus1Float) + (y.power - 1);
+  } else {
+    m = m * polynomial(y.fraction, kExp2Double) + (y.power - 1);
+  }
+  const Vec<T> negative = m / (2 + m);
+  return x < 0 ? negative : -negative;
 }
 
 }  // namespace

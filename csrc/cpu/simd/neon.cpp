@@ -7,6 +7,7 @@ namespace {
 // NEON loads no broadcast inside a multiply-add, so each row of a tile takes a register for it.
 constexpr int kVectorBytes = 16;
 constexpr int kTileVectors = 4, kTileAccumulators = 20;
+constexpr int kSmallestMaskedElement = 16;  // none
 
 using Floats = Pack<float, 4>;
 using Doubles = Pack<double, 2>;

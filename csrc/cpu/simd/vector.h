@@ -6,6 +6,8 @@
 //   maximum(a, b)                    lane by lane; NaN where b is NaN
 //   widen, narrow                    between 8- or 16-bit and 32-bit unsigned lanes
 //   from_half, to_half               between IEEE half, as 16-bit lanes, and float
+//   kSmallestMaskedElement           in bytes; if 8 or less, also load_masked and store_masked,
+//                                    which touch only the first bytes of a register's worth
 #pragma once
 
 namespace flash::cpu {
@@ -40,6 +42,11 @@ template <class T>
 FLASH_INLINE void store(T* to, Vec<T> v) {
   typedef T Unaligned __attribute__((vector_size(kVectorBytes), aligned(sizeof(T))));
   *reinterpret_cast<Unaligned*>(to) = v;
+}
+
+template <class T>
+FLASH_INLINE Vec<T> magnitude(Vec<T> x) {
+  return Vec<T>(Vec<IntOf<T>>(x) & std::numeric_limits<IntOf<T>>::max());
 }
 
 // 0, 1, 2, ... in `kSize` lanes.

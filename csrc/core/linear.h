@@ -1,0 +1,33 @@
+// A linear layer and what follows it: residual + dropout(activation(left * right + bias)).
+#pragma once
+
+#include "core/dropout.h"
+
+namespace flash {
+
+// out = left * right + bias, all of one type. The factors have any strides.
+struct Matmul {
+  Matrix left, right;
+  Matrix bias;  // one row, optional
+  Matrix out;   // dense
+};
+
+// The values of flash_ext.linear.Activation.
+enum class Activation { kNone, kRelu, kGelu };
+
+// Forward, out = residual + dropout(activation(input)). Backward, `input` is the result's gradient.
+// Dropout sees one head. The matrices are dense and of one type, and `out` may be `input`.
+struct Epilogue {
+  bool backward = false;
+  Activation activation = Activation::kNone;
+  Dropout dropout;
+
+  Matrix input, out;
+  Matrix residual;  // forward, optional
+  Matrix saved;     // backward: GELU's input, or ReLU's result, which also shows what was dropped
+
+  bool is_identity() const { return activation == Activation::kNone && !dropout && !residual; }
+  bool draws_bits() const { return dropout && !(backward && activation == Activation::kRelu); }
+};
+
+}  // namespace flash

@@ -1,0 +1,107 @@
+// A whole matrix product, for linear layers: attention's register tiles inside cache blocks.
+//
+// Half types widen while they are packed, so they run at float32's speed without a float32 copy.
+#pragma once
+
+#include "cpu/epilogue.h"
+#include "cpu/matmul/product.h"
+
+namespace flash::cpu {
+namespace {
+
+template <class T>
+class alignas(kCacheLine) BlockedProduct {
+  static constexpr Index kPanelCols = kTileVectors * kLanes<T>;
+
+ public:
+  // Blocks that stay in the second-level cache, and smaller ones if those leave workers idle.
+  static Extent choose_block(const Matmul& job, int workers) {
+    const Index rows = job.out.rows, cols = job.out.cols, depth = job.left.cols;
+    Index down = ceil_div(rows, 576), across = ceil_div(cols, 256);
+    while (down * across % workers != 0 && down * across < 8 * workers) {
+      if (cols / across > std::max(2 * rows / down, kPanelCols)) {
+        ++across;
+      } else if (rows / down > kCell) {
+        ++down;
+      } else {
+        break;
+      }
+    }
+    return {ceil_div(rows, down), round_up(ceil_div(cols, across), kPanelCols),
+            round_up(ceil_div(depth, ceil_div(depth, 256)), kLanes<T>)};
+  }
+
+  BlockedProduct(const Matmul& job, Extent block)
+      : job_(job),
+        depth_(block.depth),
+        in_place_(job.out.dtype == kDTypeOf<T> && job.out.cols % kLanes<T> == 0),
+        left_(block.rows, block.depth),
+        right_(block.depth, kPanelCols),
+        bias_(1, block.cols),
+        sums_(in_place_ ? 0 : block.rows, block.cols) {}
+
+  void run(Range rows, Range cols) {
+    const Matrix out = job_.out.block(rows, cols);
+    const Rows<T> sums = in_place_ ? Rows<T>{out.row<T>(0), out.row_stride} : sums_;
+    Rows<T> addend;
+    if (job_.bias) {
+      copy_rows<T>(job_.bias.block({0, 1}, cols), bias_);
+      addend = {bias_.data, 0};
+    }
+    const Range all_depth{0, job_.left.cols};
+    for (Index d = 0; d < all_depth.end; d += depth_, addend = sums) {
+      const Range depth = all_depth.piece(d, depth_);
+      const Scalars<T> left = stage_left(job_.left.block(rows, depth));
+      for (Index j = 0; j < cols.size(); j += kPanelCols) {
+        const Range panel = cols.piece(cols.begin + j, kPanelCols);
+        pack(job_.right.block(depth, panel), right_);
+        product<T>(left, right_, {rows.size(), panel.size(), depth.size()},
+                Into<T>{sums, addend}.from(0, j));
+      }
+    }
+    if (!in_place_) write_rows<T>(out, sums, Uniform<T>{1});
+  }
+
+ private:
+  Scalars<T> stage_left(const Matrix& block) {
+    // A transposed factor repays its packing only if many columns reuse it.
+    if (block.dtype == kDTypeOf<T> && (block.col_stride == 1 || job_.out.cols <= 128)) {
+      return {block.row<T>(0), block.row_stride, block.col_stride};
+    }
+    pack(block, left_);
+    return as_is<T>(left_);
+  }
+
+  static void pack(const Matrix& from, Rows<T> to) {
+    if (from.row_stride == 1) return copy_transposed<T>(from.transposed(), 1, to);
+    copy_rows<T>(from, to);
+  }
+
+  const Matmul& job_;
+  Index depth_;
+  bool in_place_;
+  RowBuffer<T> left_, right_, bias_, sums_;
+};
+
+template <class T>
+void matmul(const Matmul& job, const Epilogue& then, const Threads& threads) {
+  const Range rows{0, job.out.rows}, cols{0, job.out.cols};
+  const int workers = threads.useful_for(0.25 * rows.size() * cols.size() * job.left.cols);
+  const Extent block = BlockedProduct<T>::choose_block(job, workers);
+  const Index across = ceil_div(cols.size(), block.cols);
+  std::vector<BlockedProduct<T>> products;
+  for (int w = 0; w < workers; ++w) products.emplace_back(job, block);
+  const EpilogueKernel<T> epilogue(then);
+  TaskQueue queue(ceil_div(rows.size(), block.rows) * across, workers);
+  threads.run(workers, [&](int worker) {
+    queue.drain(worker, [&](Index task) {
+      const Range down = rows.piece(task / across * block.rows, block.rows);
+      const Range along = cols.piece(task % across * block.cols, block.cols);
+      products[worker].run(down, along);
+      if (!then.is_identity()) epilogue.run(down, along);  // while the block is in the cache
+    });
+  });
+}
+
+}  // namespace
+}  // namespace flash::cpu

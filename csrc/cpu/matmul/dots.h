@@ -1,0 +1,49 @@
+// The product with a right factor of very few columns, as dot products along the depth.
+#pragma once
+
+#include "cpu/matmul/product.h"
+
+namespace flash::cpu {
+namespace {
+
+// Returns the vector whose lane i is the sum of all lanes of sums[i].
+template <class T, int kRun = kLanes<T> / 2>
+FLASH_INLINE Vec<T> sum_each(Vec<T>* sums) {
+  FLASH_UNROLL for (int i = 0; i < kRun; ++i) {
+    const Vec<T> a = sums[i], b = sums[i + kRun];
+    sums[i] = alternate<T, kRun, false>(a, b) + alternate<T, kRun, true>(a, b);
+  }
+  if constexpr (kRun > 1) return sum_each<T, kRun / 2>(sums);
+  return sums[0];
+}
+
+// c[i][j] = a[i] . b[j]. Rows hold zeros from `size.depth` to the end of their last vector.
+template <class T, int kCols = std::min(4, kLanes<T> / 2)>
+void dots(Rows<T> a, Rows<T> b, Extent size, Rows<T> c) {
+  constexpr int kRows = std::min(8, kLanes<T> / kCols);
+  Index j = 0;
+  for (; j + kCols <= size.cols; j += kCols) {
+    for (Index i = 0; i < size.rows; i += kRows) {
+      const T* left[kRows];
+      FLASH_UNROLL for (int r = 0; r < kRows; ++r) left[r] = a[std::min(i + r, size.rows - 1)];
+      Vec<T> sums[kLanes<T>] = {};
+      for (Index d = 0; d < size.depth; d += kLanes<T>) {
+        FLASH_UNROLL for (int r = 0; r < kRows; ++r) {
+          const Vec<T> row = load(left[r] + d);
+          FLASH_UNROLL for (int k = 0; k < kCols; ++k) sums[r * kCols + k] += row * load(b[j + k] + d);
+        }
+      }
+      T results[kLanes<T>];
+      store(results, sum_each<T>(sums));
+      for (int r = 0; r < std::min<Index>(kRows, size.rows - i); ++r) {
+        std::copy_n(results + r * kCols, kCols, c[i + r] + j);
+      }
+    }
+  }
+  if constexpr (kCols > 1) {
+    if (j < size.cols) dots<T, kCols / 2>(a, b.from(j), {size.rows, size.cols - j, size.depth}, c.from(0, j));
+  }
+}
+
+}  // namespace
+}  // namespace flash::cpu

@@ -1,0 +1,106 @@
+#include "torch/call.h"
+
+#include <cmath>
+
+namespace flash::binding {
+namespace {
+
+// Where each sequence starts, and then where the last ends.
+std::vector<Index> read_offsets(const Tensor& tensor, Index tokens) {
+  const char* name = tensor.name();
+  require(tensor.dtype() == DType::kInt64 && tensor.rank() == 1 && tensor.numel() > 0, name,
+          " must be an int64 vector that is not empty, not ", tensor.dtype(), " ", tensor.shape());
+  const Matrix row = tensor.matrix();
+  std::vector<Index> offsets(row.cols);
+  for (Index i = 0; i < row.cols; ++i) {
+    offsets[i] = row.row<Index>(0)[i * row.col_stride];
+    require(i > 0 || offsets[i] == 0, name, " must start at 0, not ", offsets[i]);
+    const Index previous = offsets[std::max<Index>(i - 1, 0)];
+    require(offsets[i] >= previous, name, " decreases from ", previous, " to ", offsets[i], " at index ", i);
+  }
+  require(offsets.back() <= tokens, name, " ends at ", offsets.back(), ", but there are only ", tokens, " tokens");
+  return offsets;
+}
+
+}  // namespace
+
+Call::Call(const ProblemArguments& given)
+    : query(given.query, "query"),
+      key(given.key, "key"),
+      value(given.value, "value"),
+      biases{optional_tensor(given.biases[0], "mask"), optional_tensor(given.biases[1], "second_mask"),
+             optional_tensor(given.biases[kSinks], "sinks")},
+      leading(query.leading()) {
+  describe_operands();
+  for (int m = 0; m < kMasks; ++m) {
+    if (biases[m]) problem.masks[m] = describe_mask(*biases[m], given.true_blocks);
+  }
+  if (biases[kSinks]) problem.sinks = per_query(*biases[kSinks]);
+  if (given.slopes) problem.slopes = per_query({*given.slopes, "alibi_slopes"});
+  describe_sequences(given);
+  problem.scale = given.scale.value_or(1 / std::sqrt(std::max<Index>(problem.key_width(), 1)));
+  problem.softcap = given.softcap;
+  problem.dropout = describe_dropout(given.dropout_p, optional_tensor(given.seed, "seed"), leading);
+  problem.block = given.block;
+  const auto [queries, keys] = given.block;
+  require((queries > 0 && keys > 0) || (queries == 0 && keys == 0),
+          "block sizes must both be positive or both be 0, not ", queries, " and ", keys);
+}
+
+Operand Call::per_query(const Tensor& tensor) const {
+  require(tensor.dtype() == compute(), tensor.name(), " must be ", compute(), ", not ", tensor.dtype());
+  return tensor.operand(leading, query.size(-2), 1, compute());
+}
+
+  void Call::describe_operands() {
+    require(query.is_floating(), "query must be floating-point, not ", query.dtype());
+    require(query.rank() >= 2 && key.rank() == query.rank(),
+            "query and key must have the same two or more dimensions, not ", query.shape(), " and ",
+            key.shape());
+    key.expect(with_matrix(key.leading(), key.size(-2), query.size(-1)), query.dtype());
+    value.expect(with_matrix(key.leading(), key.size(-2), value.size(-1)), query.dtype());
+    // Dropout counts coordinates in 32 bits, and scratch sizes must not overflow.
+    for (const Index size : {query.size(-2), key.size(-2), query.size(-1), value.size(-1)}) {
+      require(size <= INT32_MAX, "lengths and widths must be below 2^31, not ", size);
+    }
+    problem.heads = 1;
+    for (const Index size : leading) {
+      require(!__builtin_mul_overflow(problem.heads, size, &problem.heads) &&
+                  problem.heads <= INT32_MAX,
+              "query ", query.shape(), " must have fewer than 2^31 heads in all");
+    }
+    problem.query = query.operand(leading);
+    problem.key = key.operand(leading);
+    problem.value = value.operand(leading);
+  }
+
+  Operand Call::describe_mask(const Tensor& mask, bool true_blocks) const {
+    const DType dtype = mask.dtype();
+    require(dtype == DType::kKeep || dtype == DType::kFloat32 || dtype == query.dtype(),
+            mask.name(), " must be bool, float32 or ", query.dtype(), ", not ", dtype);
+    return mask.operand(leading, problem.queries(), problem.keys(),
+                        dtype == DType::kKeep && true_blocks ? DType::kBlock : dtype);
+  }
+
+void Call::describe_sequences(const ProblemArguments& given) {
+  const auto bound = [](Index side) { return side < 0 ? Band::kUnbounded : std::min(side, Band::kUnbounded); };
+  const Band window{bound(given.left), bound(given.right)};
+  const auto add = [&](Range queries, Range keys) {
+    problem.sequences.emplace_back(queries, keys, window, given.bottom_right);
+  };
+  const Index queries = problem.queries(), keys = problem.keys();
+  if (!given.query_offsets && !given.key_offsets) return add({0, queries}, {0, keys});
+
+  require(given.query_offsets && given.key_offsets && !biases[0] && !biases[1],
+          "packed sequences need both cu_seq_q and cu_seq_k, and take no mask");
+  require(problem.sinks.layout().row_stride == 0, "packed sequences take one sink per head");
+  const auto q = read_offsets({*given.query_offsets, "cu_seq_q"}, queries);
+  const auto k = read_offsets({*given.key_offsets, "cu_seq_k"}, keys);
+  require(q.size() == k.size(), "cu_seq_q has ", q.size(), " offsets, but cu_seq_k has ", k.size());
+  for (std::size_t i = 1; i < q.size(); ++i) add({q[i - 1], q[i]}, {k[i - 1], k[i]});
+  // Tokens past the last offset are padding, which attends to nothing.
+  if (q.back() < queries || q.size() == 1) add({q.back(), queries}, {keys, keys});
+  if (k.back() < keys) add({queries, queries}, {k.back(), keys});
+}
+
+}  // namespace flash::binding

@@ -1,0 +1,1 @@
+"""Replacements for torch's attention modules."""

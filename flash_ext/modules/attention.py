@@ -1,0 +1,242 @@
+"""`nn.MultiheadAttention` on our kernels."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from flash_ext import checks, functional, nested
+from flash_ext.errors import ArgumentError
+from flash_ext.modules import fusion, fx, unfused
+from flash_ext.problem import UNBOUNDED, Problem
+
+
+class MultiheadAttention(nn.MultiheadAttention):
+    """Torch's module, with its arguments and its `state_dict`, in linear memory.
+
+    Pass `need_weights=False`: the default has to build every weight, as torch does. `is_causal`
+    needs no mask. A query that sees no key attends to nothing, where torch can give NaN.
+    """
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        key_padding_mask: Tensor | None = None,
+        need_weights: bool = True,
+        attn_mask: Tensor | None = None,
+        average_attn_weights: bool = True,
+        is_causal: bool = False,
+    ) -> tuple[Tensor, Tensor | None]:
+        if not torch.jit.is_scripting():
+            arguments = (query, key, value, key_padding_mask, need_weights, attn_mask)
+            if fx.is_symbolic(query):
+                return fx.call_as_leaf(self, *arguments, average_attn_weights, is_causal)
+            if isinstance(query, Tensor) and query.is_nested:
+                return _forward_nested(self, *arguments, average_attn_weights, is_causal)
+        out, weights = self._before_projection(
+            query, key, value, key_padding_mask, need_weights, attn_mask, is_causal
+        )
+        if weights is not None:
+            weights = weights.mean(1) if average_attn_weights else weights
+            weights = weights if query.dim() == 3 else weights.squeeze(0)
+        return _linear(out, self.out_proj.weight, self.out_proj.bias), weights
+
+    def _before_projection(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        key_padding_mask: Tensor | None,
+        need_weights: bool,
+        attn_mask: Tensor | None,
+        is_causal: bool,
+        offsets: list[Tensor] | None = None,
+    ) -> tuple[Tensor, Tensor | None]:
+        """The heads' results side by side, and their weights if asked for.
+
+        `offsets` are those of the queries and of the keys, if unbatched inputs hold many sequences.
+        """
+        if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript skips only this exact form)
+            if not torch.jit.is_tracing():
+                _check(self, query, key, value, key_padding_mask, attn_mask)
+        q, k, v = [self._split_heads(x) for x in self._project(query, key, value)]
+        if attn_mask is not None and attn_mask.dim() == 3:
+            attn_mask = attn_mask.unflatten(0, [q.size(0), self.num_heads])
+        if key_padding_mask is not None:
+            key_padding_mask = key_padding_mask.reshape(q.size(0), 1, 1, k.size(2))
+        masks = [attn_mask, key_padding_mask]
+        if self.bias_k is not None or self.add_zero_attn:
+            # Torch follows the mask here, which shows the extra keys that the causal rule hides.
+            if attn_mask is not None and (need_weights or key_padding_mask is not None):
+                is_causal = False
+            k, v, masks = self._append_keys(k, v, masks)
+
+        out, weights = self._attend(q, k, v, masks, is_causal, need_weights, offsets)
+        return self._merge_heads(out, query.dim() == 3), weights
+
+    def _project(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+        packed, bias = self.in_proj_weight, self.in_proj_bias
+        if packed is not None:
+            if query is key and key is value:
+                return list(_linear(query, packed, bias).chunk(3, -1))
+            weights = list(packed.chunk(3))
+        else:
+            weights = [self.q_proj_weight, self.k_proj_weight, self.v_proj_weight]
+        return [
+            _linear(x, weights[i], None if bias is None else bias.chunk(3)[i])
+            for i, x in enumerate([query, key, value])
+        ]
+
+    def _split_heads(self, x: Tensor) -> Tensor:
+        """A `(B, H, L, D)` view of a projection."""
+        x = x.unflatten(-1, [self.num_heads, self.head_dim])
+        if x.dim() == 3:
+            return x.unsqueeze(0).transpose(1, 2)
+        return x.transpose(1, 2) if self.batch_first else x.permute(1, 2, 0, 3)
+
+    def _merge_heads(self, x: Tensor, batched: bool) -> Tensor:
+        """The inverse, which is a view too: the kernels' results lie as their queries do."""
+        x = x.transpose(1, 2) if self.batch_first or not batched else x.permute(2, 0, 1, 3)
+        return (x if batched else x.squeeze(0)).flatten(-2)
+
+    def _append_keys(
+        self, k: Tensor, v: Tensor, masks: list[Tensor | None]
+    ) -> tuple[Tensor, Tensor, list[Tensor | None]]:
+        """`add_bias_kv` and `add_zero_attn` each add a key that no mask hides."""
+        keys, values = [k], [v]
+        shape = [k.size(0), self.num_heads, 1, self.head_dim]
+        bias_k, bias_v = self.bias_k, self.bias_v
+        if bias_k is not None and bias_v is not None:
+            keys.append(bias_k.to(k.dtype).view(shape[1:]).expand(shape))
+            values.append(bias_v.to(v.dtype).view(shape[1:]).expand(shape))
+        if self.add_zero_attn:
+            keys.append(k.new_zeros(shape))
+            values.append(v.new_zeros(shape))
+        padded: list[Tensor | None] = []
+        for mask in masks:
+            padded.append(None if mask is None else F.pad(mask, [0, len(keys) - 1]))
+        return torch.cat(keys, 2), torch.cat(values, 2), padded
+
+    def _attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        masks: list[Tensor | None],
+        causal: bool,
+        need_weights: bool,
+        offsets: list[Tensor] | None,
+    ) -> tuple[Tensor, Tensor | None]:
+        dropout_p = float(self.dropout) if self.training else 0.0
+        if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript skips only this exact form)
+            if offsets is not None or not (need_weights or unfused.exporting()):
+                return _on_kernel(q, k, v, masks, dropout_p, causal, offsets), None
+        return unfused.attention(q, k, v, masks, dropout_p, causal, need_weights)
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if not torch.jit.is_scripting():
+        return fusion.linear(x, weight, bias)
+    return F.linear(x, weight, bias)
+
+
+def _on_kernel(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    masks: list[Tensor | None],
+    dropout_p: float,
+    causal: bool,
+    offsets: list[Tensor] | None,
+) -> Tensor:
+    kernel_types = (torch.bool, torch.float32, q.dtype)
+    given = [m if m.dtype in kernel_types else m.to(q.dtype) for m in masks if m is not None]
+    problem = Problem(
+        q,
+        k,
+        v,
+        given[0] if given else None,
+        given[1] if len(given) > 1 else None,
+        cu_seq_q=None if offsets is None else checks.offsets("offsets", offsets[0]),
+        cu_seq_k=None if offsets is None else checks.offsets("offsets", offsets[1]),
+        dropout_p=checks.probability("dropout", dropout_p),
+        right=0 if causal else UNBOUNDED,
+        true_blocks=True,
+    )
+    return functional.solve(problem)[0]
+
+
+def packs(module: MultiheadAttention, *masks: Tensor | None) -> bool:
+    """Whether nested inputs can run as packed sequences. They carry their own lengths."""
+    if any(mask is not None for mask in masks):
+        raise ArgumentError("nested tensors take no mask")
+    return module.bias_k is None and not module.add_zero_attn
+
+
+def _forward_nested(
+    module: MultiheadAttention,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    key_padding_mask: Tensor | None,
+    need_weights: bool,
+    attn_mask: Tensor | None,
+    average_attn_weights: bool,
+    is_causal: bool,
+) -> tuple[Tensor, Tensor | None]:
+    q = nested.pack("query", query)
+    k = q if key is query else nested.pack("key", key)
+    v = k if value is key else nested.pack("value", value)
+    if packs(module, key_padding_mask, attn_mask) and not need_weights:
+        out, _ = module._before_projection(
+            q.values, k.values, v.values, None, False, None, is_causal, [q.offsets, k.offsets]
+        )
+        return q.nest(_linear(out, module.out_proj.weight, module.out_proj.bias)), None
+
+    (query, is_query), (key, is_key), (value, _) = q.padded(), k.padded(), v.padded()
+    if not module.batch_first:
+        query, key, value = query.transpose(0, 1), key.transpose(0, 1), value.transpose(0, 1)
+    out, weights = MultiheadAttention.forward(
+        module, query, key, value, ~is_key, need_weights, None, average_attn_weights, is_causal
+    )
+    if weights is not None:
+        weights = weights * (is_query if average_attn_weights else is_query[:, None])[..., None]
+    return q.nest((out if module.batch_first else out.transpose(0, 1))[is_query]), weights
+
+
+def _check(
+    module: MultiheadAttention,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    key_padding_mask: Tensor | None,
+    attn_mask: Tensor | None,
+) -> None:
+    for name, tensor in (("query", query), ("key", key), ("value", value)):
+        checks.dense_tensor(name, tensor)
+    if query.dim() not in (2, 3) or not query.dim() == key.dim() == value.dim():
+        raise ArgumentError(f"all need 2 or all 3 dimensions, but {checks.shapes(query, key, value)}")
+    widths = (module.embed_dim, module.kdim, module.vdim)
+    if (query.shape[-1], key.shape[-1], value.shape[-1]) != widths:
+        raise ArgumentError(f"the widths must be {widths}, but {checks.shapes(query, key, value)}")
+    along = 1 if query.dim() == 3 and module.batch_first else 0
+    batch = (query.shape[1 - along],) if query.dim() == 3 else ()
+    if key.shape[:-1] != value.shape[:-1] or (batch and batch[0] != key.shape[1 - along]):
+        raise ArgumentError(f"batch sizes or lengths differ: {checks.shapes(query, key, value)}")
+    scores = (query.shape[along], key.shape[along])
+    heads = module.num_heads * (batch[0] if batch else 1)
+    _check_mask("key_padding_mask", key_padding_mask, query, [(*batch, scores[1])])
+    _check_mask("attn_mask", attn_mask, query, [scores, (heads, *scores)])
+
+
+def _check_mask(name: str, mask: Tensor | None, query: Tensor, shapes: list[tuple[int, ...]]) -> None:
+    if mask is None:
+        return
+    checks.dense_tensor(name, mask)
+    checks.same_device(name, mask, query)
+    if mask.dtype != torch.bool and not mask.is_floating_point():
+        raise ArgumentError(f"{name} must be boolean or floating-point, not {mask.dtype}")
+    if not any(mask.dim() == len(shape) and tuple(mask.shape) == shape for shape in shapes):
+        expected = " or ".join(map(str, shapes))
+        raise ArgumentError(f"{name} must have shape {expected}, not {tuple(mask.shape)}")

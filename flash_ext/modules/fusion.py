@@ -1,0 +1,95 @@
+"""Runs a layer's submodules, fused wherever skipping a call cannot change the answer."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.nn.modules import module as hooks
+
+from flash_ext import checks, native
+from flash_ext.autocast import autocast_dtype, cast
+from flash_ext.linear import Activation, fused_linear
+
+# As they are at import, so that a class which is patched later is called again.
+_FORWARDS = {kind: kind.forward for kind in (nn.Linear, nn.Dropout, nn.ReLU, nn.GELU)}
+
+
+def unhooked(module: nn.Module) -> bool:
+    """Whether calling `module` runs its class's `forward`, and nothing else."""
+    return not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or hooks._global_forward_hooks
+        or hooks._global_forward_pre_hooks
+        or hooks._global_backward_hooks
+        or hooks._global_backward_pre_hooks
+        or "forward" in module.__dict__
+    )
+
+
+def _is_stock(module: Any, kind: type[nn.Module]) -> bool:
+    return type(module) is kind and kind.forward is _FORWARDS[kind] and unhooked(module)
+
+
+def _fusable(activation: Any) -> int | None:
+    if activation is None:
+        return Activation.NONE
+    if activation is F.relu or activation is torch.relu or _is_stock(activation, nn.ReLU):
+        return Activation.RELU
+    if activation is F.gelu or (_is_stock(activation, nn.GELU) and activation.approximate == "none"):
+        return Activation.GELU
+    return None
+
+
+def _operator_serves(*tensors: Tensor | None) -> bool:
+    """Tensor subclasses, modes and the tools behind an export know only torch's `linear`."""
+    if torch.overrides.has_torch_function(tensors) or torch.compiler.is_exporting():
+        return False
+    return not torch.jit.is_tracing() and all(t is None or native.serves(t) for t in tensors)
+
+
+def linear(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    dropout: Any = None,
+    activation: Callable[[Tensor], Tensor] | None = None,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """`residual + dropout(activation(F.linear(x, weight, bias)))`, leaving out what is None.
+
+    The operator takes the longest prefix of these steps that it can. There is an activation or a
+    residual, but not both.
+    """
+    if weight is not None and (dtype := autocast_dtype(x)):
+        x, weight, bias = cast(x, dtype), cast(weight, dtype), cast(bias, dtype)
+    if not _operator_serves(x, weight, bias, residual):
+        x = x if weight is None else F.linear(x, weight, bias)
+        x = x if activation is None else activation(x)
+    elif (kind := _fusable(activation)) is None:
+        x = x if weight is None else fused_linear(x, weight, bias)
+        return linear(activation(x), None, None, dropout)  # type: ignore[misc]
+    else:
+        dropout_p, added = 0.0, None
+        if _is_stock(dropout, nn.Dropout):
+            dropout_p = checks.probability("dropout", dropout.p) if dropout.training else 0.0
+            dropout = None
+        if dropout is None and residual is not None and residual.dtype == x.dtype:
+            width = x.shape[-1] if weight is None else weight.shape[0]
+            if residual.shape == (*x.shape[:-1], width):
+                added, residual = residual, None
+        if weight is not None or added is not None or dropout_p > 0 or kind != Activation.NONE:
+            x = fused_linear(x, weight, bias, added, dropout_p, kind)
+    x = x if dropout is None else dropout(x)
+    return x if residual is None else residual + x
+
+
+def apply(module: Any, x: Tensor, dropout: Any, **rest: Any) -> Tensor:
+    """`linear`, for a module that is usually an `nn.Linear`."""
+    if _is_stock(module, nn.Linear):
+        return linear(x, module.weight, module.bias, dropout, **rest)
+    return linear(module(x), None, None, dropout, **rest)
