@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from bench import attention, layer, measure
+from bench import attention, features, layer, measure, peers, plots, sweep
 from bench.report import Row, print_table
 
 
@@ -62,6 +62,7 @@ def _parser() -> argparse.ArgumentParser:
     for name in ("--keys", "--key-heads", "--value-width"):
         command.add_argument(name, type=int)
     command.add_argument("--mask", choices=attention.MASKS)
+    command.add_argument("--peaked", action="store_true", default=None)
     command.add_argument("--layout", choices=attention.LAYOUTS)
 
     command = commands.add_parser("layer", parents=[shaped], help=layer.__doc__)
@@ -71,6 +72,16 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("--activation", choices=["relu", "gelu"])
     for name in ("--compiled", "--ours-only"):
         command.add_argument(name, action="store_true", default=None)
+
+    for name, module in (
+        ("features", features),
+        ("peers", peers),
+        ("sweep", sweep),
+        ("plots", plots),
+    ):
+        command = commands.add_parser(name, parents=[common], help=module.__doc__)
+        command.set_defaults(rows=lambda arguments, module=module: module.rows(arguments))
+        module.add_arguments(command)
     return parser
 
 
@@ -82,6 +93,9 @@ def main() -> None:
     rows = print_table(arguments.rows(arguments))
     if ratios := [float(row["ratio"]) for row in rows if "ratio" in row]:
         print(f"\nGeometric mean of the ratios: {statistics.geometric_mean(ratios):.2f}×")
+    if len(ratios) > 30:
+        print("\nThe worst ratios:")
+        print_table(sorted(rows, key=lambda row: row["ratio"])[:15])
     arguments.json.parent.mkdir(parents=True, exist_ok=True)
     arguments.json.write_text(json.dumps({"machine": machine, "results": rows}, indent=2) + "\n")
 

@@ -32,6 +32,7 @@ class Case:
     mask: str | None = None
     # interleaved: the heads share a row, as they leave a projection.
     layout: str = "contiguous"
+    peaked: bool = False  # scores so far apart that most weights underflow
     forward_only: bool = False
 
     def __str__(self) -> str:
@@ -44,6 +45,7 @@ class Case:
             f"dropout {self.dropout}": self.dropout,
             f"{self.mask} mask": self.mask,
             self.layout: self.layout != "contiguous",
+            "peaked": self.peaked,
             "forward": self.forward_only,
         }
         shape = f"{self.batch}×{self.heads}×{self.queries}×{self.width}"
@@ -85,6 +87,8 @@ class Workload:
             self._random(key_heads, self.keys, case.width),
             self._random(key_heads, self.keys, value_width),
         ]
+        if case.peaked:
+            self.inputs[0] *= 40
         self.out_grad = self._random(case.heads, case.queries, value_width)
         self.mask = self._mask()
         self.leaves = [*self.inputs, *([self.mask] if case.mask == "learned" else [])]

@@ -56,7 +56,9 @@ def step(kind: type[nn.TransformerEncoderLayer], case: Case) -> measure.Run:
     torch.manual_seed(0)
     dtype = getattr(torch, case.dtype)
     sizes = (case.width, case.heads, 4 * case.width)
-    layer = kind(*sizes, case.dropout, case.activation, batch_first=True, norm_first=True, dtype=dtype)
+    layer = kind(
+        *sizes, case.dropout, case.activation, batch_first=True, norm_first=True, dtype=dtype
+    )
     layer.train(not case.forward_only)
     x, out_grad = torch.randn(2, case.batch, case.tokens, case.width, dtype=dtype)
     mask = None

@@ -1,6 +1,6 @@
 """Exact, tiled attention for PyTorch, in linear memory."""
 
-from flash_ext import reference
+from flash_ext import flash_attn, huggingface, reference
 from flash_ext.autograd import FlashAttention
 from flash_ext.functional import scaled_dot_product_attention, varlen_attention
 from flash_ext.modules.attention import MultiheadAttention
@@ -13,6 +13,8 @@ __all__ = [
     "MultiheadAttention",
     "TransformerEncoderLayer",
     "convert",
+    "flash_attn",
+    "huggingface",
     "override_sdpa",
     "reference",
     "scaled_dot_product_attention",

@@ -46,7 +46,9 @@ class FlashAttention(torch.autograd.Function):
         if out_grad is None:
             out_grad = out.new_zeros(()).expand_as(out)
         lse_grad = lse_grad if ctx.lse_wanted else None
-        grads = _attention_backward(*tensors, *ctx.options, out, state, out_grad, lse_grad, *needed[3:])
+        grads = _attention_backward(
+            *tensors, *ctx.options, out, state, out_grad, lse_grad, *needed[3:]
+        )
         wanted = [grad if need else None for grad, need in zip(grads, needed, strict=True)]
         return *wanted, *(None,) * (len(ctx.needs_input_grad) - _GRADIENTS)
 

@@ -74,9 +74,10 @@ def number(name: str, value: Any) -> float:
         value = value.item()
     if not isinstance(value, (float, numbers.Real, torch.SymFloat)):
         raise ArgumentError(f"{name} must be a number, not {value!r}")
+    value = float(value)
     if not -math.inf < value < math.inf:
         raise ArgumentError(f"{name} must be finite, not {value}")
-    return float(value)
+    return value
 
 
 def probability(name: str, value: Any) -> float:

@@ -16,7 +16,7 @@ from torch.autograd import forward_ad
 _transforms_active = torch._C._are_functorch_transforms_active
 
 
-def needs_grad(values: Iterable[Tensor | None]) -> bool:
+def needs_grad(values: Iterable[Any]) -> bool:
     if torch.is_grad_enabled():
         for value in values:
             if value is not None and value.requires_grad:
@@ -52,7 +52,7 @@ def differentiate(
     """
     schema = operator._schema.arguments
     positions = [i for i, argument in enumerate(schema) if "Tensor" in str(argument.type)]
-    apply_at_this_level = super(torch.autograd.Function, function).apply  # type: ignore[attr-defined]
+    apply_at_this_level = super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
     def kernel(*arguments: Any) -> Any:
         tensors = [arguments[i] for i in positions]

@@ -1,4 +1,4 @@
-"""The functions of flash-attn 2, on our kernels: `from flash_ext.flash_attn import flash_attn_func`.
+"""The functions of flash-attn 2 on our kernels. Code for that package changes only its import.
 
 Tensors are `(batch, tokens, heads, width)`, heads are grouped wherever key and value have fewer,
 -1 is an unbounded side of a window, and the last query stands at the last key. Results are always
@@ -42,7 +42,9 @@ def _options(
 def _unpack(name: str, packed: Tensor, count: int) -> tuple[Tensor, ...]:
     checks.dense_tensor(name, packed)
     if packed.dim() < 4 or packed.shape[-3] != count:
-        raise ArgumentError(f"{name} must be (..., {count}, heads, width), not {tuple(packed.shape)}")
+        raise ArgumentError(
+            f"{name} must be (..., {count}, heads, width), not {tuple(packed.shape)}"
+        )
     return packed.unbind(-3)
 
 
@@ -54,8 +56,12 @@ def flash_attn_func(q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) 
     for name, tensor in (("q", q), ("k", k), ("v", v)):
         checks.dense_tensor(name, tensor)
         if tensor.dim() != 4:
-            raise ArgumentError(f"{name} must be (batch, tokens, heads, width), not {tuple(tensor.shape)}")
-    result = scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), **options)
+            raise ArgumentError(
+                f"{name} must be (batch, tokens, heads, width), not {tuple(tensor.shape)}"
+            )
+    result = scaled_dot_product_attention(
+        q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), **options
+    )
     if options["return_lse"]:
         return result[0].transpose(1, 2).contiguous(), result[1], None
     return result.transpose(1, 2).contiguous()
@@ -90,7 +96,9 @@ def flash_attn_varlen_func(
         raise ArgumentError("block_table must be None: paged caches are not supported")
     options = _options(*args, **kwargs)
     result = varlen_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, **options)
-    return (result[0].contiguous(), result[1], None) if options["return_lse"] else result.contiguous()
+    return (
+        (result[0].contiguous(), result[1], None) if options["return_lse"] else result.contiguous()
+    )
 
 
 def flash_attn_varlen_kvpacked_func(q: Tensor, kv: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -104,4 +112,6 @@ def flash_attn_varlen_qkvpacked_func(
 ) -> Any:
     """`qkv` is `(tokens, 3, heads, width)`."""
     q, k, v = _unpack("qkv", qkv, 3)
-    return flash_attn_varlen_func(q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, *args, **kwargs)
+    return flash_attn_varlen_func(
+        q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, *args, **kwargs
+    )

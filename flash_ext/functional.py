@@ -47,7 +47,7 @@ def scaled_dot_product_attention(
         is_causal: Hides the keys after each query's position. It applies on top of `attn_mask`.
         scale: Defaults to `1 / sqrt(D)`.
         enable_gqa: Lets consecutive query heads (dimension -3) share a head of key and value.
-        block_size: `(queries, keys)` per tile. None chooses. It changes the result by rounding only.
+        block_size: `(queries, keys)` per tile. None chooses. It changes only the rounding.
         align: Query `i` stands at key position `i` ("top_left") or `i + S - L` ("bottom_right").
         window: A query sees `(left, right)` keys around its position, and the key there. None on a
             side is unbounded.
@@ -67,18 +67,10 @@ def scaled_dot_product_attention(
         if attn_mask is not None:
             raise ArgumentError("attn_mask must be None for nested tensors")
         return _nested(query, key, value, enable_gqa, sinks, alibi_slopes, scalars, return_lse)
-
-    query, key, value = _operands(query, key, value, enable_gqa)
-    if attn_mask is not None:
-        if getattr(attn_mask, "dtype", None) != torch.float32:  # which autocast need not copy
-            attn_mask = cast(attn_mask, autocast_dtype(query))
-        checks.mask("attn_mask", attn_mask, query, key)
-    if sinks is not None:
-        sinks = options.per_head("sinks", sinks, query, query.shape[:-2])
-    if alibi_slopes is not None:
-        alibi_slopes = options.per_head("alibi_slopes", alibi_slopes, query, query.shape[:-2])
-    problem = Problem(query, key, value, attn_mask, None, sinks, alibi_slopes, None, None, None, *scalars)
-    out, lse = solve(problem, checks.flag("return_lse", return_lse))
+    masks = [] if attn_mask is None else [attn_mask]
+    out, lse = dense(
+        [query, key, value], masks, enable_gqa, sinks, alibi_slopes, scalars, return_lse
+    )
     return (out, lse.squeeze(-1)) if return_lse else out
 
 
@@ -122,20 +114,28 @@ def varlen_attention(
         if tensor.dim() != 3:
             raise ArgumentError(f"{name} must be (tokens, heads, width), not {tuple(tensor.shape)}")
     operands = [tensor.transpose(0, 1) for tensor in (query, key, value)]
-    out, lse = _packed(operands, cu_seq_q, cu_seq_k, enable_gqa, sinks, alibi_slopes, scalars, return_lse)
+    out, lse = packed(
+        operands, cu_seq_q, cu_seq_k, enable_gqa, sinks, alibi_slopes, scalars, return_lse
+    )
     return (out.transpose(0, 1), lse.squeeze(-1)) if return_lse else out.transpose(0, 1)
 
 
 def solve(problem: Problem, lse_wanted: bool = False) -> tuple[Tensor, Tensor]:
     """The result and logsumexp of a checked problem, by the best kernel for its device."""
-    if problem.query.is_cuda and not lse_wanted and (out := cuda.fused_attention(problem)) is not None:
+    if (
+        problem.query.is_cuda
+        and not lse_wanted
+        and (out := cuda.fused_attention(problem)) is not None
+    ):
         return out, out.new_empty(0)
     if problem.dropout_p > 0:
         problem = problem._replace(seed=dropout_bits.draw_seed())
     return autograd.attend(problem, lse_wanted)
 
 
-def _operands(query: Any, key: Any, value: Any, enable_gqa: Any) -> tuple[Tensor, Tensor, Tensor]:
+def _operands(
+    query: Any, key: Any, value: Any, *, enable_gqa: Any
+) -> tuple[Tensor, Tensor, Tensor]:
     checks.dense_tensor("query", query)
     checks.dense_tensor("key", key)
     checks.dense_tensor("value", value)
@@ -145,7 +145,34 @@ def _operands(query: Any, key: Any, value: Any, enable_gqa: Any) -> tuple[Tensor
     return align_leading(query, key, value, checks.flag("enable_gqa", enable_gqa))
 
 
-def _packed(
+def dense(
+    operands: list[Tensor],
+    masks: list[Any],
+    enable_gqa: bool,
+    sinks: Tensor | None,
+    slopes: Tensor | None,
+    scalars: tuple[Any, ...],
+    lse_wanted: bool,
+) -> tuple[Tensor, Tensor]:
+    """Checks and solves a problem with up to two masks. `scalars` come from `scalar_fields`."""
+    query, key, value = _operands(*operands, enable_gqa=enable_gqa)
+    checked: list[Any] = [None, None]
+    for index, mask in enumerate(masks):
+        # Autocast need not copy a float32 mask.
+        wide = getattr(mask, "dtype", None) == torch.float32
+        checked[index] = mask if wide else cast(mask, autocast_dtype(query))
+        checks.mask("attn_mask", checked[index], query, key)
+    if sinks is not None:
+        sinks = options.per_head("sinks", sinks, query, query.shape[:-2])
+    if slopes is not None:
+        slopes = options.per_head("alibi_slopes", slopes, query, query.shape[:-2])
+    problem = Problem(
+        query, key, value, checked[0], checked[1], sinks, slopes, None, None, None, *scalars
+    )
+    return solve(problem, checks.flag("return_lse", lse_wanted))
+
+
+def packed(
     operands: list[Tensor],
     cu_seq_q: Any,
     cu_seq_k: Any,
@@ -155,11 +182,13 @@ def _packed(
     scalars: tuple[Any, ...],
     lse_wanted: bool,
 ) -> tuple[Tensor, Tensor]:
-    """`operands` are `(..., tokens, width)`."""
-    query, key, value = _operands(operands[0], operands[1], operands[2], enable_gqa)
+    """The same for packed sequences, whose `operands` are `(..., tokens, width)`."""
+    query, key, value = _operands(*operands, enable_gqa=enable_gqa)
     cu_seq_q, cu_seq_k = checks.offsets("cu_seq_q", cu_seq_q), checks.offsets("cu_seq_k", cu_seq_k)
     if len(cu_seq_q) != len(cu_seq_k):
-        raise ArgumentError(f"cu_seq_q has {len(cu_seq_q)} offsets, but cu_seq_k has {len(cu_seq_k)}")
+        raise ArgumentError(
+            f"cu_seq_q has {len(cu_seq_q)} offsets, but cu_seq_k has {len(cu_seq_k)}"
+        )
     heads = query.shape[:-2]
     if sinks is not None:
         sinks = options.per_head("sinks", sinks, query, heads)
@@ -169,7 +198,9 @@ def _packed(
             tokens = torch.arange(query.shape[-2], device=cu_seq_q.device)
             sequence = torch.bucketize(tokens, cu_seq_q[1:], right=True).clamp(max=len(slopes) - 1)
             slopes = slopes[sequence].transpose(0, -2)[0]
-    problem = Problem(query, key, value, None, None, sinks, slopes, None, cu_seq_q, cu_seq_k, *scalars)
+    problem = Problem(
+        query, key, value, None, None, sinks, slopes, None, cu_seq_q, cu_seq_k, *scalars
+    )
     return solve(problem, checks.flag("return_lse", lse_wanted))
 
 
@@ -177,8 +208,8 @@ def _nested(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool, *rest: 
     q, k, v = nested.pack("query", query), nested.pack("key", key), nested.pack("value", value)
     if k.offsets is not v.offsets and not torch.equal(k.offsets, v.offsets):
         raise ArgumentError("the sequences of key and value differ in length")
-    out, lse = _packed([q.values, k.values, v.values], q.offsets, k.offsets, enable_gqa, *rest)
-    return (q.nest(out), q.nest(lse).squeeze(-1)) if rest[-1] else q.nest(out)
+    out, lse = packed([q.values, k.values, v.values], q.offsets, k.offsets, enable_gqa, *rest)
+    return (q.nest(out), q.nest(lse.squeeze(-1))) if rest[-1] else q.nest(out)
 
 
 def _causal_bias_alignment(mask: Any, query: Tensor, key: Tensor) -> Align | None:

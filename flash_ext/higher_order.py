@@ -47,7 +47,9 @@ def double_backward(
     def weighted_gradients(block: blocks.Block, varied: dict[str, Tensor]) -> Tensor:
         part = {**blocks.cut(tensors, block.rows), **varied}
         tiles = portable.QueryBlock(problem, block, part)
-        grads = tiles.backward(*tiles.forward(), part["out_grad"], part.get("lse_grad"), list(cotangents))
+        grads = tiles.backward(
+            *tiles.forward(), part["out_grad"], part.get("lse_grad"), list(cotangents)
+        )
         weights = blocks.cut(cotangents, block.rows)
         return torch.stack([(grads[name] * weights[name]).sum() for name in weights]).sum()
 

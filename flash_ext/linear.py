@@ -4,7 +4,7 @@ It stores no dropout mask, and its product is ours where that is faster than tor
 weight it is the epilogue alone.
 """
 
-from collections.abc import Sequence
+import math
 from typing import Any, Final
 
 import torch
@@ -42,7 +42,7 @@ backward_op = torch.ops.flash_ext.linear_backward.default
 
 
 def _rows(x: Tensor) -> Tensor:
-    return x.reshape(x.shape[:-1].numel(), x.shape[-1])
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
 def _drop(x: Tensor, seed: Any, probability: float) -> Tensor:
@@ -82,14 +82,14 @@ def _portable_backward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
 
 @register_flop_formula(torch.ops.flash_ext.linear)
 def _forward_flops(x: torch.Size, weight: torch.Size | None, *_: Any, **__: Any) -> int:
-    return 0 if weight is None else 2 * x.numel() * weight[0]
+    return 0 if weight is None else 2 * math.prod(x) * weight[0]
 
 
 @register_flop_formula(torch.ops.flash_ext.linear_backward)
 def _backward_flops(out_grad: torch.Size, x: Any, weight: Any, *rest: Any, **_: Any) -> int:
     input_wanted, weight_wanted = rest[-3:-1]
     widths = (weight[-1] if weight and input_wanted else 0) + (x[-1] if weight_wanted else 0)
-    return 2 * out_grad.numel() * widths
+    return 2 * math.prod(out_grad) * widths
 
 
 class Linear(torch.autograd.Function):
@@ -135,13 +135,9 @@ def _register(operator: Any, portable: Any) -> None:
     def fake(*arguments: Any) -> Any:
         return portable(*arguments[:4], None, 0.0, *arguments[6:])  # dropout changes no shape
 
-    def vmap(info: Any, dims: Sequence[int | None], *arguments: Any) -> Any:
-        results = torch.vmap(portable, tuple(dims))(*arguments)
-        return results, (0,) * len(results)
-
     library.impl(operator, portable, "CompositeExplicitAutograd")
+    library.impl(operator, portable, "FuncTorchBatchedDecomposition")  # under vmap
     torch.library.register_fake(operator, fake, lib=library)
-    torch.library.register_vmap(operator, vmap, lib=library)
 
 
 _register(forward_op, _portable_forward)

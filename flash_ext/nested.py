@@ -18,31 +18,43 @@ class Packed(NamedTuple):
     def padded(self) -> tuple[Tensor, Tensor]:
         """`(tokens, width)` values as `(B, longest, width)`, and where that holds a token."""
         lengths = self.offsets.diff().to(self.values.device)
-        padded = torch.nn.utils.rnn.pad_sequence(list(self.values.split(lengths.tolist())), batch_first=True)
+        padded = torch.nn.utils.rnn.pad_sequence(
+            list(self.values.split(lengths.tolist())), batch_first=True
+        )
         return padded, torch.arange(padded.shape[1], device=lengths.device) < lengths[:, None]
 
 
 def pack(name: str, tensor: Tensor) -> Packed:
     """`tensor` is `(B, ..., tokens, width)`. A jagged one costs no copy."""
     if not (isinstance(tensor, Tensor) and tensor.is_nested) or tensor.dim() < 3:
-        raise ArgumentError(f"{name} must be a nested tensor of three or more dimensions, as its peers are")
+        raise ArgumentError(
+            f"{name} must be a nested tensor of three or more dimensions, as its peers are"
+        )
+    jagged_dim = tensor.dim() - 2
     if tensor.layout == torch.strided:
         parts = tensor.unbind()
         lengths = [part.shape[-2] for part in parts]
         return Packed(
             torch.cat(parts, -2),
             torch.tensor([0, *accumulate(lengths)]),
-            lambda values: torch.nested.as_nested_tensor(list(values.split(lengths, -2))),
+            lambda values: torch.nested.as_nested_tensor(
+                list(values.split(lengths, jagged_dim - 1))
+            ),
         )
-    jagged_dim = tensor.dim() - 2
     if tensor._ragged_idx != jagged_dim:  # type: ignore[attr-defined]
-        raise ArgumentError(f"{name} must be jagged in dimension -2, but has shape {tuple(tensor.shape)}")
+        raise ArgumentError(
+            f"{name} must be jagged in dimension -2, but has shape {tuple(tensor.shape)}"
+        )
     if tensor.lengths() is not None:  # type: ignore[attr-defined]
-        raise ArgumentError(f"{name} has gaps between its sequences: call .contiguous() on it first")
+        raise ArgumentError(
+            f"{name} has gaps between its sequences: call .contiguous() on it first"
+        )
     offsets = tensor.offsets()  # type: ignore[attr-defined]
     known = {"min_seqlen": tensor._maybe_min_seqlen, "max_seqlen": tensor._maybe_max_seqlen}  # type: ignore[attr-defined]
     return Packed(
         tensor.values(),
         offsets,
-        lambda values: torch.nested.nested_tensor_from_jagged(values, offsets, jagged_dim=jagged_dim, **known),
+        lambda values: torch.nested.nested_tensor_from_jagged(
+            values, offsets, jagged_dim=jagged_dim, **known
+        ),
     )

@@ -14,7 +14,16 @@ from torch.utils.flop_counter import register_flop_formula
 
 from flash_ext import layout, portable
 from flash_ext.autocast import full_precision
-from flash_ext.problem import BIASES, DIFFERENTIABLE, STATE_STATISTICS, Problem, compute_type, gradient_names, split, state_width
+from flash_ext.problem import (
+    BIASES,
+    DIFFERENTIABLE,
+    STATE_STATISTICS,
+    Problem,
+    compute_type,
+    gradient_names,
+    split,
+    state_width,
+)
 
 library = torch.library.Library("flash_ext", "DEF")
 
@@ -48,7 +57,9 @@ attention_backward = torch.ops.flash_ext.attention_backward.default
 def _empty_results(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     problem, (lse_wanted, for_backward) = split(arguments)
     query, rows = problem.query, problem.query.shape[:-1]
-    state = query.new_empty((*rows, state_width(problem, for_backward)), dtype=compute_type(query.dtype))
+    state = query.new_empty(
+        (*rows, state_width(problem, for_backward)), dtype=compute_type(query.dtype)
+    )
     lse = state.new_empty((*rows, 1) if lse_wanted else 0)
     return layout.empty_like(query, problem.value.shape[-1]), lse, state
 
@@ -90,12 +101,16 @@ def _product_flops(query: Sequence[int], key: Sequence[int], widths: int) -> int
 
 
 @register_flop_formula(torch.ops.flash_ext.attention)
-def _forward_flops(query: torch.Size, key: torch.Size, value: torch.Size, *_: Any, **__: Any) -> int:
+def _forward_flops(
+    query: torch.Size, key: torch.Size, value: torch.Size, *_: Any, **__: Any
+) -> int:
     return _product_flops(query, key, key[-1] + value[-1])
 
 
 @register_flop_formula(torch.ops.flash_ext.attention_backward)
-def _backward_flops(query: torch.Size, key: torch.Size, value: torch.Size, *_: Any, **__: Any) -> int:
+def _backward_flops(
+    query: torch.Size, key: torch.Size, value: torch.Size, *_: Any, **__: Any
+) -> int:
     return _product_flops(query, key, 3 * key[-1] + 2 * value[-1])
 
 

@@ -17,7 +17,13 @@ _LARGEST = 2**40  # beyond any length, and safe in 64-bit arithmetic
 
 
 def scalar_fields(
-    scale: Any, softcap: Any, dropout_p: Any, is_causal: Any, window: Any, align: Any, block_size: Any
+    scale: Any,
+    softcap: Any,
+    dropout_p: Any,
+    is_causal: Any,
+    window: Any,
+    align: Any,
+    block_size: Any,
 ) -> tuple[Any, ...]:
     """The fields from `scale` on, in order."""
     if align not in ("top_left", "bottom_right"):
@@ -73,8 +79,10 @@ def per_head(name: str, tensor: Any, query: Tensor, leading: tuple[int, ...]) ->
         raise ArgumentError(f"{name} must be floating-point, not {tensor.dtype}")
     if not checks.broadcasts(tensor.shape, leading):
         raise ArgumentError(
-            f"{name} of shape {tuple(tensor.shape)} does not broadcast to the heads' {tuple(leading)}"
+            f"{name} of shape {tuple(tensor.shape)} does not broadcast to {tuple(leading)}"
         )
     if name == "alibi_slopes" and tensor.requires_grad and torch.is_grad_enabled():
-        raise ArgumentError("alibi_slopes gets no gradient: detach it, or learn a bias in attn_mask")
+        raise ArgumentError(
+            "alibi_slopes gets no gradient: detach it, or learn a bias in attn_mask"
+        )
     return tensor.to(compute_type(query.dtype))[..., None, None]

@@ -49,7 +49,9 @@ class QueryBlock:
     """A block of queries and its tiles of scores. `tensors` replace the problem's, cut to it."""
 
     def __init__(self, problem: Problem, block: Block, tensors: Mapping[str, Any]) -> None:
-        self._problem = problem = problem._replace(**{n: t for n, t in tensors.items() if n in Problem._fields})
+        self._problem = problem = problem._replace(
+            **{n: t for n, t in tensors.items() if n in Problem._fields}
+        )
         self._block = block
         self._dtype = compute_type(problem.query.dtype)
         self._leading = problem.query.shape[:-2]
@@ -79,7 +81,12 @@ class QueryBlock:
         return out / total.masked_fill(total == 0, 1), torch.cat([maximum, total], -1)
 
     def backward(
-        self, out: Tensor, state: Tensor, out_grad: Tensor, lse_grad: Tensor | None, names: Sequence[str]
+        self,
+        out: Tensor,
+        state: Tensor,
+        out_grad: Tensor,
+        lse_grad: Tensor | None,
+        names: Sequence[str],
     ) -> dict[str, Tensor]:
         """This block's share of the gradients of the fields named."""
         problem, (maximum, total, empty) = self._problem, _statistics(state)
@@ -100,7 +107,10 @@ class QueryBlock:
             if problem.softcap:
                 score_grad = score_grad * (1 - (products / problem.softcap).square())
             query_grad = query_grad + score_grad @ self._load(problem.key, keys)
-            shares = {"key": score_grad.mT @ self._query, "value": self._drop(weights, keys).mT @ out_grad}
+            shares = {
+                "key": score_grad.mT @ self._query,
+                "value": self._drop(weights, keys).mT @ out_grad,
+            }
             for name, share in shares.items():
                 parts[name].append(_sum_heads(share, problem.key.shape[:-2]))
 

@@ -70,7 +70,10 @@ def split(arguments: Sequence[Any]) -> tuple[Problem, Sequence[Any]]:
 
 def gradient_names(biases_wanted: Sequence[bool]) -> list[str]:
     """The fields whose gradients a backward computes."""
-    return [*OPERANDS, *(name for name, wanted in zip(BIASES, biases_wanted, strict=True) if wanted)]
+    return [
+        *OPERANDS,
+        *(name for name, wanted in zip(BIASES, biases_wanted, strict=True) if wanted),
+    ]
 
 
 def compute_type(dtype: torch.dtype) -> torch.dtype:

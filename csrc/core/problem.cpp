@@ -17,7 +17,8 @@ void fold_groups(Problem& problem, Gradients* gradients) {
   const Index group = problem.group();
   const auto shared = [&](Operand* o) { return o->run_of_heads(problem.heads) % group == 0; };
   const auto strided = [&](Operand* o) { return o->is_strided_over(group); };
-  if (group == 1 || !std::ranges::all_of(by_key, shared) || !std::ranges::all_of(by_query, strided)) {
+  if (group == 1 || !std::ranges::all_of(by_key, shared) ||
+      !std::ranges::all_of(by_query, strided)) {
     return;
   }
   for (Operand* operand : by_key) operand->merge_heads(group, false);

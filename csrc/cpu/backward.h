@@ -108,7 +108,8 @@ class Backward : public Worker<T> {
     this->compute_scores(tile, cap_slopes_);
     out_grads_.multiply(this->values_of(tile), tile, score_grads_);
     dropout_.with_policy(tile, [&](auto keep) {
-      softmax_gradient<T>(tile, scores_, score_grads_, &max_[i], &inverse_sum_[i], &delta_[i], keep);
+      softmax_gradient<T>(tile, scores_, score_grads_, &max_[i], &inverse_sum_[i], &delta_[i],
+                          keep);
     });
     bias_grads_.collect(tile, score_grads_);
     if (problem_.softcap) softcap_gradient<T>(tile, cap_slopes_, score_grads_);

@@ -26,9 +26,10 @@ class EpilogueKernel {
   template <class Stored, bool kBackward>
   void run_as(Range rows, Range cols) const {
     using enum Activation;
-    const auto run_row = job_.activation == kRelu   ? &EpilogueKernel::row<Stored, kRelu, kBackward>
-                         : job_.activation == kGelu ? &EpilogueKernel::row<Stored, kGelu, kBackward>
-                                                    : &EpilogueKernel::row<Stored, kNone, kBackward>;
+    const auto run_row = job_.activation == kRelu ? &EpilogueKernel::row<Stored, kRelu, kBackward>
+                         : job_.activation == kGelu
+                             ? &EpilogueKernel::row<Stored, kGelu, kBackward>
+                             : &EpilogueKernel::row<Stored, kNone, kBackward>;
     for (Index i = rows.begin; i < rows.end; ++i) (this->*run_row)(i, cols);
   }
 

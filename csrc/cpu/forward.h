@@ -7,7 +7,8 @@
 namespace flash::cpu {
 namespace {
 
-// For some queries, over the keys so far: sum(exp(score - max) * value), max, sum(exp(score - max)).
+// For some queries, over the keys so far: sum(exp(score - max) * value), max, sum(exp(score -
+// max)).
 template <class T>
 struct Running {
   Rows<T> out;
@@ -19,10 +20,14 @@ template <class T>
 class RunningBuffer {
  public:
   RunningBuffer(Index count, const Problem& problem, BlockSize block)
-      : queries_(block.queries), rows_(std::min(queries_, problem.queries())), out_(count * rows_, problem.value_width()), statistics_(2 * count * queries_) {}
+      : queries_(block.queries),
+        rows_(std::min(queries_, problem.queries())),
+        out_(count * rows_, problem.value_width()),
+        statistics_(2 * count * queries_) {}
 
   Running<T> operator[](Index i) const {
-    return {out_.from(i * rows_), &statistics_[2 * i * queries_], &statistics_[(2 * i + 1) * queries_]};
+    return {out_.from(i * rows_), &statistics_[2 * i * queries_],
+            &statistics_[(2 * i + 1) * queries_]};
   }
 
  private:
@@ -52,7 +57,8 @@ class Forward : public Worker<T> {
     }
     attend(task, splits_[first + task.split]);
     if (!schedule_.finish_split(task)) return;
-    for (Index s = 1; s < splits; ++s) merge(splits_[first], splits_[first + s], task.queries.size());
+    for (Index s = 1; s < splits; ++s)
+      merge(splits_[first], splits_[first + s], task.queries.size());
     write_results(task, splits_[first]);
   }
 
@@ -125,13 +131,11 @@ class Forward : public Worker<T> {
   RunningBuffer<T> own_;
 };
 
-inline Index tune(const char* n, Index d) { auto* e = getenv(n); return e ? atoi(e) : d; }
-
 template <class T>
 void forward(const Problem& problem, const Threads& threads) {
   ForwardSchedule schedule(problem, threads, {tune("FQ", 256), tune("FK", 96)});
-  const RunningBuffer<T> splits(schedule.splits() > 1 ? schedule.tasks() : 0,
-                                problem, schedule.block());
+  const RunningBuffer<T> splits(schedule.splits() > 1 ? schedule.tasks() : 0, problem,
+                                schedule.block());
   run_tasks<Forward<T>>(schedule, threads, problem, schedule, splits);
 }
 

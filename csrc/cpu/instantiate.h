@@ -1,9 +1,9 @@
 // The last include of an instruction set's file: the kernels, compiled on that file's primitives.
 #pragma once
 
-#include "cpu/forward.h"
 #include "cpu/backward.h"
 #include "cpu/epilogue.h"
+#include "cpu/forward.h"
 #include "cpu/matmul/blocked.h"
 
 namespace flash::cpu {

@@ -31,8 +31,8 @@ bool is_amd();
 
 // Running totals over all calls, by which tests see what the kernels did.
 struct Counters {
-  std::atomic<Index> scores{0};   // scores computed, forward and backward
-  std::atomic<Index> workers{0};  // threads that were given attention tasks
+  std::atomic<Index> scores{0};    // scores computed, forward and backward
+  std::atomic<Index> workers{0};   // threads that were given attention tasks
   std::atomic<Index> products{0};  // linear layers' products that ran on our kernel
 };
 Counters& counters();

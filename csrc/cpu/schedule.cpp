@@ -30,7 +30,9 @@ BlockSize choose_block(const Problem& problem, int workers, BlockSize preferred)
     return {requested(problem.block.queries, queries), requested(problem.block.keys, keys)};
   }
   // Tasks below a panel fill no register tile, so they are only made for idle workers.
-  const auto tasks = [&](Index limit) { return problem.heads * ceil_div(problem.queries(), limit); };
+  const auto tasks = [&](Index limit) {
+    return problem.heads * ceil_div(problem.queries(), limit);
+  };
   Index limit = preferred.queries;
   while (workers > 1 && limit > kPanel && tasks(limit) < kTasksPerWorker * workers) limit /= 2;
   while (limit > kCell && tasks(limit) < workers) limit /= 2;
@@ -82,7 +84,8 @@ Schedule::Schedule(const Problem& problem, const Threads& threads, BlockSize pre
   }
 }
 
-ForwardSchedule::ForwardSchedule(const Problem& problem, const Threads& threads, BlockSize preferred)
+ForwardSchedule::ForwardSchedule(const Problem& problem, const Threads& threads,
+                                 BlockSize preferred)
     : Schedule(problem, threads, preferred) {
   constexpr Index kCachedBytes = 256 << 10, kLeastKeys = 256;
   const Index keys = blocks_[0].keys.size(), blocks = tasks();
@@ -90,7 +93,8 @@ ForwardSchedule::ForwardSchedule(const Problem& problem, const Threads& threads,
     splits_ = ceil_div(kTasksPerWorker * workers_, blocks);
   }
   if (block_.queries <= kCell && std::ssize(blocks_) == 1 && problem.group() > 1) {
-    const Index row_bytes = (problem.key_width() + problem.value_width()) * size_of(problem.dtype());
+    const Index row_bytes =
+        (problem.key_width() + problem.value_width()) * size_of(problem.dtype());
     splits_ = std::max(splits_, ceil_div(keys * row_bytes, kCachedBytes));
     if (problem.heads % problem.group() == 0) group_ = problem.group();
   }
@@ -122,7 +126,8 @@ BackwardSchedule::BackwardSchedule(const Problem& problem, const Gradients& grad
   list_tasks(gradients.key);
   if (tasks() > chains_ && problem.dtype() != compute_type(problem.dtype())) {
     buffered_lanes_ = std::min<Index>(chains_, workers_);
-    for (const Task& task : blocks_) longest_keys_ = std::max(longest_keys_, task.sequence->keys.size());
+    for (const Task& task : blocks_)
+      longest_keys_ = std::max(longest_keys_, task.sequence->keys.size());
     order_by(0, buffered_lanes_, [](const BackwardTask& task) { return task.lane; });
   } else if (tasks() > chains_) {
     order_by(0, chains_, [](const BackwardTask& task) { return task.chain; });
@@ -147,7 +152,8 @@ void BackwardSchedule::list_tasks(const Operand& key_gradient) {
       if (&block != blocks_.data() && block.sequence != (&block)[-1].sequence) {
         chain += key_gradient.slices();
       }
-      BackwardTask& task = tasks_.emplace_back(BackwardTask{block, chain, length[chain]++, true, chain % workers_, {}});
+      BackwardTask& task = tasks_.emplace_back(
+          BackwardTask{block, chain, length[chain]++, true, chain % workers_, {}});
       task.head = head;
       task.after.fill(-1);
     }

@@ -9,6 +9,11 @@
 namespace flash::cpu {
 namespace {
 
+inline Index tune(const char* n, Index d) {
+  auto* e = getenv(n);
+  return e ? atoi(e) : d;
+}
+
 template <class T>
 class alignas(kCacheLine) Worker {
  public:
@@ -80,8 +85,7 @@ class alignas(kCacheLine) Worker {
 
 // Runs all tasks of a schedule, on one `Pass(arguments...)` per worker.
 template <class Pass, class... Arguments>
-void run_tasks(const Schedule& schedule, const Threads& threads,
-               Arguments&... arguments) {
+void run_tasks(const Schedule& schedule, const Threads& threads, Arguments&... arguments) {
   std::vector<Pass> passes;
   passes.reserve(schedule.workers());
   for (int w = 0; w < schedule.workers(); ++w) passes.emplace_back(arguments...);

@@ -16,9 +16,11 @@ std::vector<Index> read_offsets(const Tensor& tensor, Index tokens) {
     offsets[i] = row.row<Index>(0)[i * row.col_stride];
     require(i > 0 || offsets[i] == 0, name, " must start at 0, not ", offsets[i]);
     const Index previous = offsets[std::max<Index>(i - 1, 0)];
-    require(offsets[i] >= previous, name, " decreases from ", previous, " to ", offsets[i], " at index ", i);
+    require(offsets[i] >= previous, name, " decreases from ", previous, " to ", offsets[i],
+            " at index ", i);
   }
-  require(offsets.back() <= tokens, name, " ends at ", offsets.back(), ", but there are only ", tokens, " tokens");
+  require(offsets.back() <= tokens, name, " ends at ", offsets.back(), ", but there are only ",
+          tokens, " tokens");
   return offsets;
 }
 
@@ -28,7 +30,8 @@ Call::Call(const ProblemArguments& given)
     : query(given.query, "query"),
       key(given.key, "key"),
       value(given.value, "value"),
-      biases{optional_tensor(given.biases[0], "mask"), optional_tensor(given.biases[1], "second_mask"),
+      biases{optional_tensor(given.biases[0], "mask"),
+             optional_tensor(given.biases[1], "second_mask"),
              optional_tensor(given.biases[kSinks], "sinks")},
       leading(query.leading()) {
   describe_operands();
@@ -48,42 +51,45 @@ Call::Call(const ProblemArguments& given)
 }
 
 Operand Call::per_query(const Tensor& tensor) const {
-  require(tensor.dtype() == compute(), tensor.name(), " must be ", compute(), ", not ", tensor.dtype());
+  require(tensor.dtype() == compute(), tensor.name(), " must be ", compute(), ", not ",
+          tensor.dtype());
   return tensor.operand(leading, query.size(-2), 1, compute());
 }
 
-  void Call::describe_operands() {
-    require(query.is_floating(), "query must be floating-point, not ", query.dtype());
-    require(query.rank() >= 2 && key.rank() == query.rank(),
-            "query and key must have the same two or more dimensions, not ", query.shape(), " and ",
-            key.shape());
-    key.expect(with_matrix(key.leading(), key.size(-2), query.size(-1)), query.dtype());
-    value.expect(with_matrix(key.leading(), key.size(-2), value.size(-1)), query.dtype());
-    // Dropout counts coordinates in 32 bits, and scratch sizes must not overflow.
-    for (const Index size : {query.size(-2), key.size(-2), query.size(-1), value.size(-1)}) {
-      require(size <= INT32_MAX, "lengths and widths must be below 2^31, not ", size);
-    }
-    problem.heads = 1;
-    for (const Index size : leading) {
-      require(!__builtin_mul_overflow(problem.heads, size, &problem.heads) &&
-                  problem.heads <= INT32_MAX,
-              "query ", query.shape(), " must have fewer than 2^31 heads in all");
-    }
-    problem.query = query.operand(leading);
-    problem.key = key.operand(leading);
-    problem.value = value.operand(leading);
+void Call::describe_operands() {
+  require(query.is_floating(), "query must be floating-point, not ", query.dtype());
+  require(query.rank() >= 2 && key.rank() == query.rank(),
+          "query and key must have the same two or more dimensions, not ", query.shape(), " and ",
+          key.shape());
+  key.expect(with_matrix(key.leading(), key.size(-2), query.size(-1)), query.dtype());
+  value.expect(with_matrix(key.leading(), key.size(-2), value.size(-1)), query.dtype());
+  // Dropout counts coordinates in 32 bits, and scratch sizes must not overflow.
+  for (const Index size : {query.size(-2), key.size(-2), query.size(-1), value.size(-1)}) {
+    require(size <= INT32_MAX, "lengths and widths must be below 2^31, not ", size);
   }
+  problem.heads = 1;
+  for (const Index size : leading) {
+    require(
+        !__builtin_mul_overflow(problem.heads, size, &problem.heads) && problem.heads <= INT32_MAX,
+        "query ", query.shape(), " must have fewer than 2^31 heads in all");
+  }
+  problem.query = query.operand(leading);
+  problem.key = key.operand(leading);
+  problem.value = value.operand(leading);
+}
 
-  Operand Call::describe_mask(const Tensor& mask, bool true_blocks) const {
-    const DType dtype = mask.dtype();
-    require(dtype == DType::kKeep || dtype == DType::kFloat32 || dtype == query.dtype(),
-            mask.name(), " must be bool, float32 or ", query.dtype(), ", not ", dtype);
-    return mask.operand(leading, problem.queries(), problem.keys(),
-                        dtype == DType::kKeep && true_blocks ? DType::kBlock : dtype);
-  }
+Operand Call::describe_mask(const Tensor& mask, bool true_blocks) const {
+  const DType dtype = mask.dtype();
+  require(dtype == DType::kKeep || dtype == DType::kFloat32 || dtype == query.dtype(), mask.name(),
+          " must be bool, float32 or ", query.dtype(), ", not ", dtype);
+  return mask.operand(leading, problem.queries(), problem.keys(),
+                      dtype == DType::kKeep && true_blocks ? DType::kBlock : dtype);
+}
 
 void Call::describe_sequences(const ProblemArguments& given) {
-  const auto bound = [](Index side) { return side < 0 ? Band::kUnbounded : std::min(side, Band::kUnbounded); };
+  const auto bound = [](Index side) {
+    return side < 0 ? Band::kUnbounded : std::min(side, Band::kUnbounded);
+  };
   const Band window{bound(given.left), bound(given.right)};
   const auto add = [&](Range queries, Range keys) {
     problem.sequences.emplace_back(queries, keys, window, given.bottom_right);

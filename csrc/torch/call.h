@@ -15,7 +15,8 @@ struct ProblemArguments {
 
   Arguments& in;
   Required query = in.next<Required>(), key = in.next<Required>(), value = in.next<Required>();
-  std::array<Optional, kBiases> biases = {in.next<Optional>(), in.next<Optional>(), in.next<Optional>()};
+  std::array<Optional, kBiases> biases = {in.next<Optional>(), in.next<Optional>(),
+                                          in.next<Optional>()};
   Optional slopes = in.next<Optional>(), seed = in.next<Optional>();
   Optional query_offsets = in.next<Optional>(), key_offsets = in.next<Optional>();
   std::optional<double> scale = in.next<std::optional<double>>();

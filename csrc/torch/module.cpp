@@ -13,11 +13,14 @@ PYBIND11_MODULE(_C, module) {
   module.def("select_isa", cpu::select_isa);
   module.def("selected_isa", cpu::selected_isa);
   module.def("is_amd", cpu::is_amd);
-  module.def("use_own_product", [](bool float32, bool bfloat16, bool float16) {
-    binding::use_own_product(DType::kFloat32, float32);
-    binding::use_own_product(DType::kBFloat16, bfloat16);
-    binding::use_own_product(DType::kFloat16, float16);
-  }, py::arg("float32"), py::arg("bfloat16"), py::arg("float16"));
+  module.def(
+      "use_own_product",
+      [](bool float32, bool bfloat16, bool float16) {
+        binding::use_own_product(DType::kFloat32, float32);
+        binding::use_own_product(DType::kBFloat16, bfloat16);
+        binding::use_own_product(DType::kFloat16, float16);
+      },
+      py::arg("float32"), py::arg("bfloat16"), py::arg("float16"));
   module.def("products_run", [] { return cpu::counters().products.load(); });
   module.def("scores_computed", [] { return cpu::counters().scores.load(); });
   module.def("workers_started", [] { return cpu::counters().workers.load(); });

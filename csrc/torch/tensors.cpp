@@ -136,7 +136,8 @@ Matrix Tensor::flattened() const {
 }
 
 Tensor Tensor::view_as(const Matrix& matrix) const {
-  const Index sizes[] = {matrix.rows, matrix.cols}, strides[] = {matrix.row_stride, matrix.col_stride};
+  const Index sizes[] = {matrix.rows, matrix.cols},
+              strides[] = {matrix.row_stride, matrix.col_stride};
   AtenTensorHandle view = nullptr;
   TORCH_ERROR_CODE_CHECK(aoti_torch__reinterpret_tensor(handle(), 2, sizes, strides, 0, &view));
   return {torch::stable::Tensor(view), name_};

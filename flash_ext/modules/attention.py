@@ -216,7 +216,9 @@ def _check(
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         checks.dense_tensor(name, tensor)
     if query.dim() not in (2, 3) or not query.dim() == key.dim() == value.dim():
-        raise ArgumentError(f"all need 2 or all 3 dimensions, but {checks.shapes(query, key, value)}")
+        raise ArgumentError(
+            f"all need 2 or all 3 dimensions, but {checks.shapes(query, key, value)}"
+        )
     widths = (module.embed_dim, module.kdim, module.vdim)
     if (query.shape[-1], key.shape[-1], value.shape[-1]) != widths:
         raise ArgumentError(f"the widths must be {widths}, but {checks.shapes(query, key, value)}")
@@ -230,7 +232,9 @@ def _check(
     _check_mask("attn_mask", attn_mask, query, [scores, (heads, *scores)])
 
 
-def _check_mask(name: str, mask: Tensor | None, query: Tensor, shapes: list[tuple[int, ...]]) -> None:
+def _check_mask(
+    name: str, mask: Tensor | None, query: Tensor, shapes: list[tuple[int, ...]]
+) -> None:
     if mask is None:
         return
     checks.dense_tensor(name, mask)

@@ -29,11 +29,12 @@ def convert(model: Model) -> Model:
     for module in model.modules():
         if not isinstance(module, tuple(_REPLACEMENTS)):
             continue
+        kind: type = type(module)
         if parametrize.is_parametrized(module):
             # Torch made this class for this module, and later restores the class's first base.
-            type(module).__bases__ = (_converted(type(module).__bases__[0]),)
+            kind.__bases__ = (_converted(kind.__bases__[0]),)
         else:
-            module.__class__ = _converted(type(module))
+            module.__class__ = _converted(kind)
     return model
 
 

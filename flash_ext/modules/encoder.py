@@ -32,9 +32,19 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
         device: Any = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        sizes = (d_model, nhead, dim_feedforward)
-        options = (dropout, activation, layer_norm_eps, batch_first, norm_first, bias)
-        super().__init__(*sizes, *options, device=device, dtype=dtype)
+        super().__init__(
+            d_model,
+            nhead,
+            dim_feedforward,
+            dropout,
+            activation,
+            layer_norm_eps,
+            batch_first,
+            norm_first,
+            bias,
+            device,
+            dtype,
+        )
         # A new module would draw its weights again, and the seed would no longer give torch's.
         self.self_attn.__class__ = MultiheadAttention
 
@@ -56,7 +66,12 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
         return self._blocks(src, src_mask, src_key_padding_mask, is_causal, None)
 
     def _blocks(
-        self, x: Tensor, mask: Tensor | None, padding: Tensor | None, causal: bool, offsets: list[Tensor] | None
+        self,
+        x: Tensor,
+        mask: Tensor | None,
+        padding: Tensor | None,
+        causal: bool,
+        offsets: list[Tensor] | None,
     ) -> Tensor:
         if self.norm_first:
             x = self._add_attention(x, self.norm1(x), mask, padding, causal, offsets)
@@ -65,13 +80,21 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
         return self.norm2(self._add_feed_forward(x, x))
 
     def _add_attention(
-        self, residual: Tensor, x: Tensor, mask: Tensor | None, padding: Tensor | None, causal: bool, offsets: list[Tensor] | None
+        self,
+        residual: Tensor,
+        x: Tensor,
+        mask: Tensor | None,
+        padding: Tensor | None,
+        causal: bool,
+        offsets: list[Tensor] | None,
     ) -> Tensor:
         if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript skips only this exact form)
             if _has_stock_attention(self):
                 attention, out_proj = self.self_attn, self.self_attn.out_proj
                 x, _ = attention._before_projection(x, x, x, padding, False, mask, causal, offsets)  # type: ignore[operator]
-                return fusion.linear(x, out_proj.weight, out_proj.bias, self.dropout1, residual=residual)
+                return fusion.linear(
+                    x, out_proj.weight, out_proj.bias, self.dropout1, residual=residual
+                )
         mask, padding = _as_floats(mask, x), _as_floats(padding, x)
         return residual + self._sa_block(x, mask, padding, is_causal=causal)
 

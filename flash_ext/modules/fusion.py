@@ -40,7 +40,9 @@ def _fusable(activation: Any) -> int | None:
         return Activation.NONE
     if activation is F.relu or activation is torch.relu or _is_stock(activation, nn.ReLU):
         return Activation.RELU
-    if activation is F.gelu or (_is_stock(activation, nn.GELU) and activation.approximate == "none"):
+    if activation is F.gelu or (
+        _is_stock(activation, nn.GELU) and activation.approximate == "none"
+    ):
         return Activation.GELU
     return None
 

@@ -56,7 +56,7 @@ class alignas(kCacheLine) BlockedProduct {
         const Range panel = cols.piece(cols.begin + j, kPanelCols);
         pack(job_.right.block(depth, panel), right_);
         product<T>(left, right_, {rows.size(), panel.size(), depth.size()},
-                Into<T>{sums, addend}.from(0, j));
+                   Into<T>{sums, addend}.from(0, j));
       }
     }
     if (!in_place_) write_rows<T>(out, sums, Uniform<T>{1});

@@ -30,7 +30,8 @@ void dots(Rows<T> a, Rows<T> b, Extent size, Rows<T> c) {
       for (Index d = 0; d < size.depth; d += kLanes<T>) {
         FLASH_UNROLL for (int r = 0; r < kRows; ++r) {
           const Vec<T> row = load(left[r] + d);
-          FLASH_UNROLL for (int k = 0; k < kCols; ++k) sums[r * kCols + k] += row * load(b[j + k] + d);
+          FLASH_UNROLL for (int k = 0; k < kCols; ++k) sums[r * kCols + k] +=
+              row * load(b[j + k] + d);
         }
       }
       T results[kLanes<T>];
@@ -41,7 +42,8 @@ void dots(Rows<T> a, Rows<T> b, Extent size, Rows<T> c) {
     }
   }
   if constexpr (kCols > 1) {
-    if (j < size.cols) dots<T, kCols / 2>(a, b.from(j), {size.rows, size.cols - j, size.depth}, c.from(0, j));
+    if (j < size.cols)
+      dots<T, kCols / 2>(a, b.from(j), {size.rows, size.cols - j, size.depth}, c.from(0, j));
   }
 }
 

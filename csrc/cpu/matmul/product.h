@@ -99,7 +99,8 @@ void product(Scalars<T> a, Rows<T> b, Extent size, Into<T> c) {
     c = c.from(0, kVectors * kLanes<T>);
   }
   if constexpr (kVectors > 1) {
-    if (vectors > 0) product<T, kVectors - 1>(a, b, {size.rows, vectors * kLanes<T>, size.depth}, c);
+    if (vectors > 0)
+      product<T, kVectors - 1>(a, b, {size.rows, vectors * kLanes<T>, size.depth}, c);
   }
 }
 

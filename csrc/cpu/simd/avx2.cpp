@@ -33,7 +33,8 @@ FLASH_INLINE Shorts to_half(Floats x) {
 
 constexpr int kSmallestMaskedElement = 4;
 FLASH_INLINE __m256i first_bytes(Index bytes) {
-  return _mm256_cmpgt_epi32(_mm256_set1_epi32(bytes), _mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28));
+  return _mm256_cmpgt_epi32(_mm256_set1_epi32(bytes),
+                            _mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28));
 }
 FLASH_INLINE __m256i load_masked(const void* from, Index bytes) {
   return _mm256_maskload_epi32(static_cast<const int*>(from), first_bytes(bytes));

@@ -70,9 +70,9 @@ FLASH_INLINE Vec<T> load_as(const Stored* from, Index count = kLanes<T>, Index s
       return decode<T, Stored>(raw);
     }
   }
-    Stored gathered[kLanes<T>] = {};
-    for (Index i = 0; i < std::min<Index>(count, kLanes<T>); ++i) gathered[i] = from[i * stride];
-    std::memcpy(&raw, gathered, sizeof raw);
+  Stored gathered[kLanes<T>] = {};
+  for (Index i = 0; i < std::min<Index>(count, kLanes<T>); ++i) gathered[i] = from[i * stride];
+  std::memcpy(&raw, gathered, sizeof raw);
   return decode<T, Stored>(raw);
 }
 

@@ -13,23 +13,16 @@ FLASH_INLINE Vec<T> polynomial(Vec<T> x, const T (&coefficients)[kTerms]) {
 }
 
 // Fits of (2^f - 1) / f on [-1/2, 1/2] that give 2^f with relative errors of 9.2e-8 and 1e-17.
-constexpr float kExp2Float[] = {0.693147004f,   0.240222424f,
-                                0.0555073358f, 0.00967151299f, 0.00132647273f};
+constexpr float kExp2Float[] = {0.693147004f, 0.240222424f, 0.0555073358f, 0.00967151299f,
+                                0.00132647273f};
 constexpr double kExp2Double[] = {
-                                  0.6931471805599453,
-                                  0.24022650695910097,
-                                  0.0555041086648216,
-                                  0.009618129107606888,
-                                  0.0013333558146416936,
-                                  0.0001540353044173605,
-                                  1.525273382983612e-05,
-                                  1.321544258792169e-06,
-                                  1.0178062445845774e-07,
-                                  7.072585949269223e-09,
-                                  4.4549605981865186e-10};
+    0.6931471805599453,     0.24022650695910097,   0.0555041086648216,    0.009618129107606888,
+    0.0013333558146416936,  0.0001540353044173605, 1.525273382983612e-05, 1.321544258792169e-06,
+    1.0178062445845774e-07, 7.072585949269223e-09, 4.4549605981865186e-10};
 
 // One term more keeps the relative error of 2^f - 1 itself below rounding.
-constexpr float kExp2Minus1Float[] = {0.693147188f, 0.240226498f, 0.0555035743f, 0.00961823749f, 0.00133907356f, 0.000154035129f};
+constexpr float kExp2Minus1Float[] = {0.693147188f,   0.240226498f,   0.0555035743f,
+                                      0.00961823749f, 0.00133907356f, 0.000154035129f};
 
 // 2^y = power * 2^fraction, for y <= 0. The power is 0 for -inf and wherever it would underflow,
 // and the fraction NaN for NaN.

@@ -1,0 +1,55 @@
+# Every target sets up what it needs, in a local virtual environment.
+
+PYTHON ?= python3
+VENV ?= .venv
+DEVICE ?= cpu
+BIN := $(VENV)/bin
+export PATH := $(abspath $(BIN)):$(PATH)
+
+NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cpp')
+CPP := $(filter csrc/%,$(NATIVE))
+
+.PHONY: demo test test-download bench lint format build clean
+
+demo: build ## TEXT=file trains on your own text
+	$(BIN)/python examples/train_characters.py --device $(DEVICE) $(if $(TEXT),"$(TEXT)")
+
+test: build $(VENV)/requirements-dev.done
+	$(BIN)/python -m pytest $(ARGS)
+
+test-download: build $(VENV)/requirements-dev.done
+	$(BIN)/python -m pytest -m download
+
+bench: build
+	$(BIN)/python -m bench $(or $(ARGS),attention)
+
+lint: $(VENV)/requirements.done $(VENV)/requirements-dev.done
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+
+format: $(VENV)/requirements-dev.done
+	$(BIN)/ruff check --fix-only --quiet
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(NATIVE)
+
+build: $(VENV)/build.done
+
+clean:
+	rm -rf build flash_ext/*.so $(VENV)/build.done
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/%.done: %.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet -r requirements.txt -r $<
+	touch $@
+
+# In place, so that ninja recompiles only what changed. A .pth file makes the checkout importable.
+$(VENV)/build.done: $(CPP) setup.py $(VENV)/requirements.done
+	$(BIN)/python setup.py --quiet build_ext --inplace
+	$(BIN)/python -c "import os, site; print(os.getcwd(), file=open(site.getsitepackages()[0] + '/flash_ext.pth', 'w'))"
+	touch $@
+
+.SECONDARY:

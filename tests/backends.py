@@ -1,0 +1,67 @@
+"""The implementations that the tests run on, and how to see which one ran."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from flash_ext import _C, ops
+
+ROOT = Path(__file__).parent.parent
+DEVICES = ["cpu"]
+BACKENDS = [*_C.supported_isas(), "portable"]
+
+
+def use_device(name):
+    return torch.device(name)
+
+
+class _Portable(TorchDispatchMode):
+    """Gives CPU tensors the kernels that a device without ours gets."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        kernels = {
+            ops.attention: ops._portable_forward,
+            ops.attention_backward: ops._portable_backward,
+        }
+        return kernels.get(func, func)(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def use_backend(name):
+    if name == "portable":
+        with _Portable(), runs_kernel(False):
+            yield torch.device("cpu")
+        return
+    selected = _C.selected_isa()
+    _C.select_isa(name)
+    try:
+        yield torch.device("cpu")
+    finally:
+        _C.select_isa(selected)
+
+
+def kernel_work():
+    """A number that grows whenever one of our attention kernels runs."""
+    return _C.scores_computed()
+
+
+@contextlib.contextmanager
+def runs_kernel(expected=True):
+    before = kernel_work()
+    yield
+    assert (kernel_work() > before) == expected
+
+
+def run_python(code, env=None, check=True, prefix=()):
+    """Runs a snippet in a new interpreter."""
+    environment = {**os.environ, "PYTHONPATH": f"{ROOT}:{ROOT / 'tests'}", **(env or {})}
+    command = [*prefix, sys.executable, "-c", textwrap.dedent(code)]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
+    assert not check or result.returncode == 0, result.stdout + result.stderr
+    return result

@@ -1,0 +1,47 @@
+import os
+
+import pytest
+import torch
+from backends import BACKENDS, DEVICES, use_backend, use_device
+from hypothesis import HealthCheck, settings
+
+# FLASH_EXT_EXAMPLES turns the quick, seeded property tests into a long, random search.
+EXAMPLES = os.environ.get("FLASH_EXT_EXAMPLES")
+settings.register_profile(
+    "project",
+    max_examples=int(EXAMPLES or 100),
+    derandomize=not EXAMPLES,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("project")
+
+
+@pytest.fixture(autouse=True)
+def _same_start():
+    torch.manual_seed(0)
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request):
+    """Each implementation of attention in turn. It is the device to put tensors on."""
+    with use_backend(request.param) as device:
+        yield device
+
+
+@pytest.fixture(params=DEVICES)
+def device(request):
+    """Each device, on its default kernels."""
+    return use_device(request.param)
+
+
+@pytest.fixture
+def _no_fast_path():
+    """Torch's modules are the oracle only without their fused inference path."""
+    torch.backends.mha.set_fastpath_enabled(False)
+    yield
+    torch.backends.mha.set_fastpath_enabled(True)

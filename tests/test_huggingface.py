@@ -1,0 +1,212 @@
+"""attn_implementation="tiled" against eager attention."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from backends import runs_kernel
+
+import flash_ext
+from bench.measure import peak_mib
+
+flash_ext.huggingface.register()
+
+SIZES = {
+    "vocab_size": 50,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": None,
+    "initializer_range": 0.3,
+}
+CONFIGS = {
+    "llama": transformers.LlamaConfig(**SIZES),
+    "gemma2": transformers.Gemma2Config(
+        **SIZES, sliding_window=5, attn_logit_softcapping=1.5, query_pre_attn_scalar=4
+    ),
+    "gpt_oss": transformers.GptOssConfig(
+        **SIZES, sliding_window=5, num_local_experts=2, num_experts_per_tok=1
+    ),
+}
+
+
+def tiny(config, kind=transformers.AutoModelForCausalLM):
+    models = []
+    for name in ("tiled", "eager"):
+        torch.manual_seed(0)
+        models.append(kind.from_config(copy.deepcopy(config), attn_implementation=name).eval())
+    return models
+
+
+def batch(side, vocabulary=50):
+    mask = torch.arange(20) < torch.tensor(
+        [[20], [20 if side == "none" else 11], [20 if side == "none" else 3]]
+    )
+    mask = mask.flip(1) if side == "left" else mask
+    return {
+        "input_ids": torch.randint(2, vocabulary, (3, 20)) * mask,
+        "attention_mask": mask.long(),
+    }
+
+
+def outcome(model, kept, **inputs):
+    out = model(**inputs)[0][kept]
+    loss = (out * torch.arange(out.numel()).view(out.shape).sin()).mean()
+    grads = torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
+    return out, torch.cat([grad.flatten() for grad in grads])
+
+
+def assert_same(ours, theirs):
+    for a, b in zip(ours, theirs, strict=True):
+        torch.testing.assert_close(a, b, rtol=0, atol=1e-4 * b.abs().max().item())
+
+
+def compare(models, kept=..., **inputs):
+    with runs_kernel():
+        assert_same(*(outcome(model, kept, **inputs) for model in models))
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("side", ["none", "left", "right"])
+def test_padded_batches(name, side):
+    inputs = batch(side)
+    compare(tiny(CONFIGS[name]), inputs["attention_mask"].bool(), **inputs)
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("marked_by", ["positions", "offsets", "both"])
+def test_packed_batches(name, marked_by):
+    ours, eager = tiny(CONFIGS[name])
+    parts = [torch.randint(2, 50, (1, length)) for length in (9, 1, 14)]
+    inputs = {
+        "position_ids": torch.cat([torch.arange(p.shape[1]) for p in parts])[None],
+        "use_cache": marked_by == "offsets",
+    }
+    if marked_by != "positions":
+        inputs["cu_seq_lens_q"] = inputs["cu_seq_lens_k"] = torch.tensor(
+            [0, 9, 10, 24], dtype=torch.int32
+        )
+    if name == "gpt_oss" and marked_by == "positions":  # which does not look for packing there
+        compare((ours, eager), input_ids=torch.cat(parts, 1), **inputs)
+        return
+    with runs_kernel():
+        logits = (
+            [ours(torch.cat(parts, 1), **inputs).logits],
+            [torch.cat([eager(p).logits for p in parts], 1)],
+        )
+    assert_same(*logits)
+    assert_same(
+        *(
+            torch.autograd.grad(out[0].square().mean(), m.get_input_embeddings().weight)
+            for out, m in zip(logits, (ours, eager), strict=True)
+        )
+    )
+
+
+def generate(models, inputs, cache):
+    options = {
+        "max_new_tokens": 8,
+        "do_sample": False,
+        "output_logits": True,
+        "return_dict_in_generate": True,
+        "pad_token_id": 0,
+    }
+    with runs_kernel():
+        ours, eager = (m.generate(**inputs, cache_implementation=cache, **options) for m in models)
+    assert torch.equal(ours.sequences, eager.sequences)
+    assert_same(ours.logits, eager.logits)
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("side", ["none", "left"])
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("prompt", [2, 20])
+def test_generation(name, side, cache, prompt):
+    generate(
+        tiny(CONFIGS[name]), {key: value[:, -prompt:] for key, value in batch(side).items()}, cache
+    )
+
+
+def test_a_learned_position_bias_and_cross_attention():
+    config = transformers.T5Config(
+        vocab_size=50,
+        d_model=32,
+        d_kv=8,
+        d_ff=32,
+        num_layers=2,
+        num_heads=4,
+        decoder_start_token_id=0,
+    )
+    models, inputs = tiny(config, transformers.AutoModelForSeq2SeqLM), batch("right")
+    compare(models, **inputs, decoder_input_ids=torch.randint(2, 50, (3, 6)))
+    generate(models, inputs, "static")
+
+
+def test_a_model_with_attention_code_of_its_own_gets_a_real_mask():
+    models, inputs = (
+        tiny(transformers.BloomConfig(vocab_size=50, hidden_size=32, n_layer=1, n_head=4)),
+        batch("left"),
+    )
+    assert_same(*(outcome(model, inputs["attention_mask"].bool(), **inputs) for model in models))
+
+
+def test_a_compiled_model():
+    (ours, eager), inputs = tiny(CONFIGS["gemma2"]), batch("left")
+    compare(
+        (torch.compile(ours, backend="aot_eager", fullgraph=True), eager),
+        inputs["attention_mask"].bool(),
+        **inputs,
+        use_cache=False,
+    )
+
+
+def test_padding_and_windows_build_no_mask():
+    model, ids = tiny(CONFIGS["gemma2"])[0], torch.randint(2, 50, (1, 12288))
+    mask = (torch.arange(12288) > 9000).long()[None]
+    with torch.no_grad():
+        model(ids[:, :8])
+        assert peak_mib(lambda: model(ids, mask)) < 72  # half of a boolean mask
+
+
+def test_an_option_that_cannot_be_honoured_is_an_error():
+    with pytest.raises(ValueError, match="output_attentions"):
+        tiny(CONFIGS["llama"])[0](**batch("none"), output_attentions=True)
+
+
+def pretrained(name, kind):
+    return [kind.from_pretrained(name, attn_implementation=how) for how in ("tiled", "eager")]
+
+
+@pytest.mark.download
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_bert(side):
+    inputs = batch(side, 30000)
+    compare(
+        pretrained("google-bert/bert-base-uncased", transformers.AutoModel),
+        inputs["attention_mask"].bool(),
+        **inputs,
+    )
+
+
+@pytest.mark.download
+def test_gpt2():
+    models = pretrained("openai-community/gpt2", transformers.AutoModelForCausalLM)
+    for side in ("right", "left"):
+        inputs = batch(side, 50000)
+        compare(models, inputs["attention_mask"].bool(), **inputs)
+    for cache in ("dynamic", "static"):
+        generate(models, inputs, cache)
+    positions = torch.cat([torch.arange(12), torch.arange(8)])[None]
+    compare(models, input_ids=inputs["input_ids"][:1], position_ids=positions, use_cache=False)
+
+
+@pytest.mark.download
+def test_vit():
+    models = pretrained("google/vit-base-patch16-224", transformers.AutoModelForImageClassification)
+    compare(models, pixel_values=torch.randn(1, 3, 224, 224))
