@@ -8,7 +8,6 @@ import torch._inductor.config
 from backends import runs_kernel
 from layers import WIDTH, assert_same, layers, outcome, tokens
 from oracle import random
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.attention.bias import causal_lower_right
 
 import flash_ext
@@ -28,6 +27,7 @@ def _fresh_compiler():
     with (
         torch._functorch.config.patch(enable_autograd_cache=False),
         torch._inductor.config.patch(fx_graph_cache=False),
+        torch._dynamo.config.patch(error_on_recompile=True),
     ):
         yield
 
@@ -77,15 +77,13 @@ def test_opcheck_linear(activation):
 
 def test_the_layer_compiles_once_for_all_lengths():
     ours, theirs = layers(dtype=torch.float32, activation="gelu")
-    counter = CompileCounterWithBackend("inductor")
-    compiled = torch.compile(ours, backend=counter, fullgraph=True, dynamic=True)
+    compiled = torch.compile(ours, fullgraph=True, dynamic=True)
     for length in (7, 33, 300):
         mask = torch.ones(length, length, dtype=torch.bool).triu(1)
         with runs_kernel():
             x = tokens(3, length, dtype=torch.float32)
             results = [outcome(m, x, mask, padding(3, length), True) for m in (compiled, theirs)]
         torch.testing.assert_close(*results, rtol=1e-4, atol=2e-4)
-    assert counter.frame_count == 1
 
 
 def test_the_function_compiles_once_with_every_option():
@@ -102,8 +100,7 @@ def test_the_function_compiles_once_with_every_option():
         )
         return out.sum(-1) + lse
 
-    counter = CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(function, backend=counter, fullgraph=True, dynamic=True)
+    compiled = torch.compile(function, backend="aot_eager", fullgraph=True, dynamic=True)
     for queries, keys in ((5, 7), (40, 33), (100, 300)):
         inputs, results = (
             [
@@ -120,7 +117,6 @@ def test_the_function_compiles_once_with_every_option():
             out = call(*inputs)
             results.append([out, *torch.autograd.grad(out.sum(), inputs)])
         torch.testing.assert_close(*results)
-    assert counter.frame_count == 1
 
 
 def test_compiled_dropout_draws_anew_and_its_backward_agrees():
