@@ -15,7 +15,7 @@ load_error: str | None = None
 def serves(tensor: Tensor) -> bool:
     """Whether our kernels take this tensor. Wrapper subclasses know only torch's own operators."""
     dense = not tensor.is_nested and not hasattr(tensor, "__tensor_flatten__")
-    return dense and tensor.is_cpu and load_error is None
+    return dense and (load_error is None if tensor.is_cpu else tensor.device.type == "vulkan")
 
 
 def _force_isa() -> None:

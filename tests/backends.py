@@ -1,5 +1,6 @@
 """The implementations that the tests run on, and how to see which one ran."""
 
+import collections
 import contextlib
 import os
 import subprocess
@@ -7,18 +8,19 @@ import sys
 import textwrap
 from pathlib import Path
 
+import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from flash_ext import _C, ops
+from flash_ext import _C, ops, vulkan
 
 ROOT = Path(__file__).parent.parent
-DEVICES = ["cpu"]
-BACKENDS = [*_C.supported_isas(), "portable"]
+DEVICES = ["cpu", pytest.param("vulkan", marks=pytest.mark.vulkan)]
+BACKENDS = [*_C.supported_isas(), "portable", DEVICES[1]]
 
 
 def use_device(name):
-    return torch.device(name)
+    return torch.device("vulkan:0" if name == "vulkan" else name)
 
 
 class _Portable(TorchDispatchMode):
@@ -38,6 +40,9 @@ def use_backend(name):
         with _Portable(), runs_kernel(False):
             yield torch.device("cpu")
         return
+    if name == "vulkan":
+        yield use_device(name)
+        return
     selected = _C.selected_isa()
     _C.select_isa(name)
     try:
@@ -46,9 +51,20 @@ def use_backend(name):
         _C.select_isa(selected)
 
 
+def uses_matrix_units(device, dtype):
+    if device.type != "vulkan":
+        return False
+    limits = vulkan.get_device_properties().limits
+    return {torch.float16: limits.float16_matrix, torch.bfloat16: limits.bfloat16_matrix}.get(dtype) is not None
+
+
+def shader_runs():
+    return collections.Counter(vulkan.runtime._vulkan.dispatch_counts(0) if vulkan.is_available() else {})
+
+
 def kernel_work():
     """A number that grows whenever one of our attention kernels runs."""
-    return _C.scores_computed()
+    return _C.scores_computed() + sum(n for name, n in shader_runs().items() if "attention" in name)
 
 
 @contextlib.contextmanager

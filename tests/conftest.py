@@ -5,6 +5,8 @@ import torch
 from backends import BACKENDS, DEVICES, use_backend, use_device
 from hypothesis import HealthCheck, settings
 
+from flash_ext import vulkan
+
 # FLASH_EXT_EXAMPLES turns the quick, seeded property tests into a long, random search.
 EXAMPLES = os.environ.get("FLASH_EXT_EXAMPLES")
 settings.register_profile(
@@ -16,6 +18,12 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("project")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("vulkan") and not vulkan.is_available():
+        # CI must not pass by skipping.
+        (pytest.fail if os.environ.get("FLASH_EXT_REQUIRE_VULKAN") else pytest.skip)(vulkan.why_unavailable())
 
 
 @pytest.fixture(autouse=True)

@@ -7,6 +7,7 @@ Our error may be twice that of the same definition computed as torch's math back
 import functools
 
 import torch
+from backends import uses_matrix_units
 from torch import Tensor
 
 import flash_ext
@@ -63,8 +64,12 @@ def _largest(tensor):
     return tensor.nan_to_num(0, 0, 0).abs().max().item() if tensor.numel() else 0.0
 
 
-def assert_accurate(label, ours, exact, math, size=1.0):
-    """`size` is that of the terms that were summed, where they are larger than the result."""
+def assert_accurate(label, ours, exact, math, size=1.0, factors=None):
+    """`size` is that of the terms that were summed, where they are larger than the result.
+
+    `factors` is the half type to which matrix units round the weights, as CUDA's do. Rounding is
+    then that type's, and relative to terms of size 1 where the result is smaller.
+    """
     assert ours.shape == exact.shape, label
     finite = exact.isfinite()
     torch.testing.assert_close(ours[~finite].double(), exact[~finite], equal_nan=True, msg=label)
@@ -75,7 +80,9 @@ def assert_accurate(label, ours, exact, math, size=1.0):
     else:
         allowed = 2 * _largest(math.to(ours.dtype).double() - exact)
         allowed += ROUNDING_UNITS * torch.finfo(torch.float32).eps * size
-        if ours.dtype.itemsize == 2:
+        if factors is not None:
+            allowed += HALF_ROUNDING_UNITS * torch.finfo(factors).eps * max(1, _largest(exact))
+        elif ours.dtype.itemsize == 2:
             allowed += HALF_ROUNDING_UNITS * torch.finfo(ours.dtype).eps * _largest(exact)
     assert error <= allowed, f"{label}: error {error:.3g}, allowed {allowed:.3g}"
 
@@ -95,11 +102,12 @@ def check(device, query, key, value, function=None, definition=None, block_size=
     assert ours["out"].dtype == query.dtype
     # Where gradients cancel, they keep the rounding of dO . V, which is about this large.
     size = max(1, value.shape[-1]) ** 0.5 * max(1, _largest(value.detach()))
+    factors = query.dtype if uses_matrix_units(device, query.dtype) else None
     for label, result in ours.items():
         if query.dtype == torch.float64 and result.dtype != torch.float64:
             math[label] = exact[label]  # the gradient of a float32 mask
         cancels = label not in ("out", "lse", "gradient of value")
-        assert_accurate(label, result, exact[label], math.get(label), size if cancels else 1.0)
+        assert_accurate(label, result, exact[label], math.get(label), size if cancels else 1.0, factors)
     return ours
 
 

@@ -58,6 +58,7 @@ class DropoutBits {
 
   // An element is dropped when its bits, read as a signed number, lie below this.
   std::int32_t threshold() const { return threshold_; }
+  const std::uint32_t* keys() const { return keys_; }
 
  private:
   template <class Word>

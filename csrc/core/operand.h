@@ -13,7 +13,18 @@ namespace flash {
 // is broadcasting, and any other divisor is grouped heads. The operand's own matrices are "slices".
 class Operand {
  public:
+  struct Axis {
+    Index heads_per_step, size, stride;
+
+    Index position(Index head) const { return head / heads_per_step % size; }
+    bool continues_in(const Axis& outer) const {
+      return outer.heads_per_step == heads_per_step * size && outer.stride == stride * size;
+    }
+  };
+
   Operand() = default;
+  // The same matrix for every head.
+  explicit Operand(Matrix only) : first_(only) {}
 
   Operand(Matrix first, std::span<const Index> sizes, std::span<const Index> strides,
           std::span<const Index> result_sizes)
@@ -35,6 +46,7 @@ class Operand {
   // The shape, strides and type that all slices have.
   const Matrix& layout() const { return first_; }
   Index slices() const { return slices_; }
+  const std::vector<Axis>& axes() const { return axes_; }
 
   Matrix at(Index head) const {
     Index offset = 0;
@@ -85,15 +97,6 @@ class Operand {
   }
 
  private:
-  struct Axis {
-    Index heads_per_step, size, stride;
-
-    Index position(Index head) const { return head / heads_per_step % size; }
-    bool continues_in(const Axis& outer) const {
-      return outer.heads_per_step == heads_per_step * size && outer.stride == stride * size;
-    }
-  };
-
   Matrix moved(Index elements) const {
     Matrix matrix = first_;
     matrix.data += elements * size_of(matrix.dtype);

@@ -1,11 +1,9 @@
-// The CPU kernels of the attention operators. flash_ext/ops.py defines their schemas.
-#include "cpu/kernels.h"
-#include "torch/call.h"
+// The attention operators. flash_ext/ops.py defines their schemas.
+#include "torch/backend.h"
 
 namespace flash::binding {
-namespace {
 
-void forward(StableIValue* stack, std::uint64_t, std::uint64_t) {
+void attention_forward(StableIValue* stack, std::uint64_t, std::uint64_t) {
   Arguments in(stack);
   const ProblemArguments given{in};
   const bool lse_wanted = in.next<bool>(), for_backward = in.next<bool>();
@@ -22,14 +20,14 @@ void forward(StableIValue* stack, std::uint64_t, std::uint64_t) {
   if (lse_wanted) problem.lse = lse.operand(call.leading);
   if (state.numel() > 0) {
     fold_groups(problem);
-    cpu::kernels().forward(problem, torch_threads());
+    backend::attention_forward(problem);
   }
   stack[0] = out.boxed();
   stack[1] = lse.boxed();
   stack[2] = state.boxed();
 }
 
-void backward(StableIValue* stack, std::uint64_t, std::uint64_t) {
+void attention_backward(StableIValue* stack, std::uint64_t, std::uint64_t) {
   Arguments in(stack);
   const ProblemArguments given{in};
   const std::array results{in.next<torch::stable::Tensor>(), in.next<torch::stable::Tensor>(),
@@ -61,25 +59,20 @@ void backward(StableIValue* stack, std::uint64_t, std::uint64_t) {
     const bool wanted = bias_wanted[b] && call.biases[b];
     Tensor& grad =
         grads.emplace_back(Tensor::empty(wanted ? call.biases[b]->shape() : Shape{0}, compute));
-    grad.zero();
-    if (!wanted) continue;
+    if (grad.numel() == 0) continue;
+    backend::zero(grad);
     const Index cols = b == kSinks ? 1 : problem.keys();
     gradients.biases[b] = grad.operand(call.leading, problem.queries(), cols, compute);
   }
   if (state.numel() > 0) {
     fold_groups(problem, &gradients);
-    cpu::kernels().backward(problem, gradients, torch_threads());
+    backend::attention_backward(call, gradients, std::span(grads).last(kBiases));
   } else {
-    for (Tensor& grad : grads) grad.zero();
+    for (const Tensor& grad : grads) {
+ if (grad.numel() > 0) backend::zero(grad);
+}
   }
   for (std::size_t i = 0; i < grads.size(); ++i) stack[i] = grads[i].boxed();
-}
-
-}  // namespace
-
-STABLE_TORCH_LIBRARY_IMPL(flash_ext, CPU, library) {
-  library.impl("attention", forward);
-  library.impl("attention_backward", backward);
 }
 
 }  // namespace flash::binding

@@ -43,7 +43,7 @@ Call::Call(const ProblemArguments& given)
   describe_sequences(given);
   problem.scale = given.scale.value_or(1 / std::sqrt(std::max<Index>(problem.key_width(), 1)));
   problem.softcap = given.softcap;
-  problem.dropout = describe_dropout(given.dropout_p, optional_tensor(given.seed, "seed"), leading);
+  problem.dropout = describe_dropout(given.dropout_p, given.seed, leading);
   problem.block = given.block;
   const auto [queries, keys] = given.block;
   require((queries > 0 && keys > 0) || (queries == 0 && keys == 0),
@@ -100,8 +100,8 @@ void Call::describe_sequences(const ProblemArguments& given) {
   require(given.query_offsets && given.key_offsets && !biases[0] && !biases[1],
           "packed sequences need both cu_seq_q and cu_seq_k, and take no mask");
   require(problem.sinks.layout().row_stride == 0, "packed sequences take one sink per head");
-  const auto q = read_offsets({*given.query_offsets, "cu_seq_q"}, queries);
-  const auto k = read_offsets({*given.key_offsets, "cu_seq_k"}, keys);
+  const auto q = read_offsets({*given.query_offsets, "cu_seq_q", Where::kHost}, queries);
+  const auto k = read_offsets({*given.key_offsets, "cu_seq_k", Where::kHost}, keys);
   require(q.size() == k.size(), "cu_seq_q has ", q.size(), " offsets, but cu_seq_k has ", k.size());
   for (std::size_t i = 1; i < q.size(); ++i) add({q[i - 1], q[i]}, {k[i - 1], k[i]});
   // Tokens past the last offset are padding, which attends to nothing.

@@ -1,54 +1,22 @@
-// The CPU kernels of the linear operators. flash_ext/linear.py defines their schemas.
-#include "torch/linear.h"
-
-#include <torch/csrc/inductor/aoti_torch/generated/c_shim_cpu.h>
+// The linear operators. flash_ext/linear.py defines their schemas.
 #include <torch/csrc/stable/ops.h>
 
-#include <atomic>
-
-#include "cpu/kernels.h"
-#include "torch/tensors.h"
+#include "torch/backend.h"
 
 namespace flash::binding {
 namespace {
 
 using Optional = Arguments::OptionalTensor;
 
-std::atomic<bool> own_product[4];  // by floating-point DType
-
 std::optional<Tensor> dense(const Optional& tensor, const char* name) {
   if (!tensor) return std::nullopt;
   return Tensor(tensor->is_contiguous() ? *tensor : torch::stable::contiguous(*tensor), name);
 }
 
-// A matrix in a tensor's memory, which either product can take.
-struct Factor {
-  const Tensor& owner;
-  Matrix matrix;
-
-  Factor transposed() const { return {owner, matrix.transposed()}; }
-  Tensor view() const { return owner.view_as(matrix); }
-};
-
 Factor rows_of(const Tensor& tensor) { return {tensor, tensor.flattened()}; }
 
-// out = left * right + bias, and then the epilogue.
-void multiply(Factor left, Factor right, const std::optional<Tensor>& bias, const Tensor& out,
-              const Epilogue& epilogue = {}) {
-  // With a side shorter than this, packing costs more than our product gains.
-  constexpr Index kLeastSide = 16;
-  const Matmul job{left.matrix, right.matrix, bias ? bias->matrix() : Matrix{}, out.flattened()};
-  if (out.numel() == 0) return;
-  if (own_product[int(out.dtype())] &&
-      std::min({job.out.rows, job.out.cols, job.left.cols}) >= kLeastSide) {
-    ++cpu::counters().products;
-    return cpu::kernels().matmul(job, epilogue, torch_threads());
-  }
-  const Tensor c = rows_of(out).view(), a = left.view(), b = right.view();
-  TORCH_ERROR_CODE_CHECK(
-      bias ? aoti_torch_cpu_addmm_out(c.handle(), bias->handle(), a.handle(), b.handle(), 1, 1)
-           : aoti_torch_cpu_mm_out(c.handle(), a.handle(), b.handle()));
-  if (!epilogue.is_identity()) cpu::kernels().epilogue(epilogue, torch_threads());
+void multiply(Factor left, Factor right, const std::optional<Tensor>& bias, const Tensor& out, const Epilogue& then = {}) {
+  if (out.numel() > 0) backend::multiply(left, right, bias, rows_of(out), then);
 }
 
 // What both operators end with.
@@ -63,7 +31,7 @@ struct Options {
             "no activation has the number ", activation);
     Epilogue job;
     job.activation = static_cast<Activation>(activation);
-    job.dropout = describe_dropout(dropout_p, optional_tensor(seed, "seed"), {});
+    job.dropout = describe_dropout(dropout_p, seed, {});
     return job;
   }
 };
@@ -79,7 +47,9 @@ void require_rows(const Tensor& tensor) {
           tensor.shape());
 }
 
-void forward(StableIValue* stack, std::uint64_t, std::uint64_t) {
+}  // namespace
+
+void linear_forward(StableIValue* stack, std::uint64_t, std::uint64_t) {
   Arguments in(stack);
   const std::array<Optional, 4> given{in.next<torch::stable::Tensor>(), in.next<Optional>(),
                                       in.next<Optional>(), in.next<Optional>()};
@@ -107,13 +77,13 @@ void forward(StableIValue* stack, std::uint64_t, std::uint64_t) {
   if (weight) {
     multiply(rows_of(input), {*weight, weight->matrix().transposed()}, bias, product, job);
   } else if (out.numel() > 0) {
-    cpu::kernels().epilogue(job, torch_threads());
+    backend::epilogue(job);
   }
   stack[0] = out.boxed();
   stack[1] = kept.boxed();
 }
 
-void backward(StableIValue* stack, std::uint64_t, std::uint64_t) {
+void linear_backward(StableIValue* stack, std::uint64_t, std::uint64_t) {
   Arguments in(stack);
   const std::array<Optional, 4> given{in.next<torch::stable::Tensor>(), in.next<Optional>(),
                                       in.next<Optional>(), in.next<Optional>()};
@@ -138,13 +108,13 @@ void backward(StableIValue* stack, std::uint64_t, std::uint64_t) {
     job.input = grad.flattened();
     job.out = product_grad.flattened();
     if (saved) job.saved = saved->flattened();
-    if (grad.numel() > 0) cpu::kernels().epilogue(job, torch_threads());
+    if (grad.numel() > 0) backend::epilogue(job);
     grad = product_grad;
   }
 
   const auto result = [&](int which) {
     if (!wanted[which]) return Tensor::empty({0}, dtype);
-    if (which == 2) return rows_of(grad).view().sum_rows();
+    if (which == 2) return grad.view_as(grad.flattened()).sum_rows();
     if (which == 0 && !weight) return grad;
     const Tensor out = Tensor::empty(which == 0 ? with_width(grad.shape(), weight->size(-1))
                                                 : Shape{grad.size(-1), input->size(-1)},
@@ -155,15 +125,6 @@ void backward(StableIValue* stack, std::uint64_t, std::uint64_t) {
   };
   const std::array results{result(0), result(1), result(2)};
   for (int i = 0; i < 3; ++i) stack[i] = results[i].boxed();
-}
-
-}  // namespace
-
-void use_own_product(DType dtype, bool use) { own_product[int(dtype)] = use; }
-
-STABLE_TORCH_LIBRARY_IMPL(flash_ext, CPU, library) {
-  library.impl("linear", forward);
-  library.impl("linear_backward", backward);
 }
 
 }  // namespace flash::binding

@@ -2,7 +2,7 @@
 
 #include <torch/csrc/stable/ops.h>
 
-#include <cstring>
+#include "torch/backend.h"
 
 namespace flash::binding {
 namespace {
@@ -60,9 +60,11 @@ std::ostream& operator<<(std::ostream& out, const Shape& shape) {
 
 std::ostream& operator<<(std::ostream& out, DType dtype) { return out << row_of(dtype).name; }
 
-Tensor::Tensor(torch::stable::Tensor tensor, const char* name)
+Tensor::Tensor(torch::stable::Tensor tensor, const char* name, Where where)
     : tensor_(std::move(tensor)), name_(name) {
-  require(tensor_.defined() && tensor_.is_cpu(), name, " must be a CPU tensor");
+  if (!tensor_.defined() || !(where == Where::kHost ? tensor_.is_cpu() : backend::owns(tensor_))) {
+    require(false, name, " must be on ", where == Where::kHost ? "cpu" : backend::device_name());
+  }
   dtype_ = dtype_of(tensor_, name);
   const auto sizes = tensor_.sizes(), strides = tensor_.strides();
   shape_.assign(sizes.begin(), sizes.end());
@@ -79,13 +81,7 @@ Tensor::Tensor(torch::stable::Tensor tensor, const char* name)
 
 Tensor Tensor::empty(const Shape& shape, DType dtype, Shape strides) {
   if (strides.empty()) strides = dense_strides(shape, row_major(std::ssize(shape)));
-  AtenTensorHandle handle = nullptr;
-  const auto status =
-      aoti_torch_empty_strided(std::ssize(shape), shape.data(), strides.data(),
-                               row_of(dtype).code(), aoti_torch_device_type_cpu(), 0, &handle);
-  require(status == AOTI_TORCH_SUCCESS, "not enough memory for a ", dtype, " result of shape ",
-          shape);
-  return {torch::stable::Tensor(handle), "result"};
+  return {torch::stable::Tensor(backend::allocate(shape, strides, row_of(dtype).code())), "result"};
 }
 
 Tensor Tensor::empty_like(Index cols) const {
@@ -97,10 +93,6 @@ Tensor Tensor::empty_like(Index cols) const {
     std::swap(order[dim], order[dim + 1]);
   }
   return empty(shape, dtype_, dense_strides(shape, order));
-}
-
-void Tensor::zero() {
-  if (numel() > 0) std::memset(data_, 0, numel() * size_of(dtype_));
 }
 
 void Tensor::expect(const Shape& shape, DType dtype) const {
@@ -153,26 +145,17 @@ std::optional<Tensor> optional_tensor(const Arguments::OptionalTensor& tensor, c
   return Tensor(*tensor, name);
 }
 
-Dropout describe_dropout(double probability, const std::optional<Tensor>& seed,
+Dropout describe_dropout(double probability, const Arguments::OptionalTensor& given,
                          const Shape& leading) {
   require(probability >= 0 && probability <= 1, "dropout_p must lie in [0, 1], not ", probability);
   if (probability == 0) return {};
+  const auto seed = given ? std::optional(Tensor(*given, "seed", Where::kHost)) : std::nullopt;
   require(seed && seed->dtype() == DType::kInt64, "dropout needs an int64 seed");
   Dropout dropout{probability, seed->per_prefix(leading)};
   for (Index dim = seed->rank(); dim < std::ssize(leading); ++dim) {
     dropout.heads_per_seed *= leading[dim];
   }
   return dropout;
-}
-
-cpu::Threads torch_threads() {
-  const auto run = [](int count, const std::function<void(int)>& worker) {
-    if (count == 1) return worker(0);
-    torch::stable::parallel_for(0, count, 1, [&](Index begin, Index end) {
-      for (Index i = begin; i < end; ++i) worker(static_cast<int>(i));
-    });
-  };
-  return {static_cast<int>(torch::stable::get_num_threads()), run};
 }
 
 }  // namespace flash::binding

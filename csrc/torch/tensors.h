@@ -10,7 +10,6 @@
 
 #include "core/dropout.h"
 #include "core/operand.h"
-#include "cpu/threads.h"
 
 namespace flash::binding {
 
@@ -28,17 +27,19 @@ void require(bool condition, const Parts&... message) {
   throw std::runtime_error(text.str());
 }
 
-// A strided CPU tensor of a type that the kernels know, whose storage holds all its elements.
+// Seeds and offsets are read by the host, whatever the device of the call.
+enum class Where { kDevice, kHost };
+
+// A strided tensor of a type that the kernels know, whose storage holds all its elements.
 class Tensor {
  public:
-  Tensor(torch::stable::Tensor tensor, const char* name);
+  Tensor(torch::stable::Tensor tensor, const char* name, Where where = Where::kDevice);
 
   // Uninitialised. `strides` defaults to row-major.
   static Tensor empty(const Shape& shape, DType dtype, Shape strides = {});
   // Uninitialised, with rows as far out in memory as this tensor's, so that heads which are
   // interleaved here are interleaved there. flash_ext/layout.py predicts the same strides.
   Tensor empty_like(Index cols) const;
-  void zero();
 
   const char* name() const { return name_; }
   DType dtype() const { return dtype_; }
@@ -104,10 +105,6 @@ class Arguments {
 std::optional<Tensor> optional_tensor(const Arguments::OptionalTensor& tensor, const char* name);
 
 // `seed` has one element for each position in a prefix of `leading`, or broadcasts to it.
-Dropout describe_dropout(double probability, const std::optional<Tensor>& seed,
-                         const Shape& leading);
-
-// Torch's intra-op pool, which follows torch.set_num_threads.
-cpu::Threads torch_threads();
+Dropout describe_dropout(double probability, const Arguments::OptionalTensor& seed, const Shape& leading);
 
 }  // namespace flash::binding

@@ -3,7 +3,7 @@
 #include <pybind11/stl.h>
 
 #include "cpu/kernels.h"
-#include "torch/linear.h"
+#include "torch/cpu/products.h"
 
 namespace py = pybind11;
 using namespace flash;

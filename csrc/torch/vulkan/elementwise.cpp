@@ -1,0 +1,190 @@
+// Elementwise operators: one table, over one shader.
+#include "torch/vulkan/elementwise.h"
+
+#include <ATen/ScalarOps.h>
+#include <ATen/TensorIterator.h>
+#include <ATen/native/TypeProperties.h>
+#include <ATen/ops/randint.h>
+
+namespace flash::device {
+namespace {
+
+using gpu::Operator;
+
+// `job` holds the immediates. `places` are the positions of the iterator's tensors among its operands.
+void launch(at::TensorIteratorBase& tensors, vulkan::Elementwise& job, c10::ArrayRef<int> places) {
+  if (!tensors.can_use_32bit_indexing() || tensors.ndim() > gpu::kRank) {
+    // Halving the outermost dimension ends with one fewer.
+    const int dim = tensors.ndim() > gpu::kRank ? tensors.ndim() - 1 : tensors.get_dim_to_split();
+    launch(*tensors.split(dim), job, places);
+    return launch(tensors, job, places);
+  }
+  job.segments[0].count = tensors.numel();
+  job.rank = std::max(tensors.ndim(), 1);
+  std::ranges::copy(tensors.shape(), job.sizes);
+  for (int i = 0; i < tensors.ntensors(); ++i) {
+    job.types[places[i]] = storage_type(tensors.tensor(i));
+    job.segments[0].operands[places[i]] = reinterpret_cast<std::uint64_t>(tensors.data_ptr(i));
+    for (int dim = 0; dim < tensors.ndim(); ++dim) job.strides[places[i]][dim] = tensors.strides(i)[dim] / tensors.element_size(i);
+  }
+  vulkan::elementwise(runtime_of(tensors.tensor(0)), job);
+}
+
+// The type that an operator computes in. A copy takes the type that it reads, unless it widens.
+at::ScalarType common_type(Operator op, Rule rule, const Tensor& out, c10::ArrayRef<Tensor> operands) {
+  if (rule == Rule::kAssigning) {
+    return (op == Operator::Copy && out.scalar_type() != at::kDouble ? operands[0] : out).scalar_type();
+  }
+  const at::ScalarType type = at::native::result_type(operands);
+  return rule == Rule::kFloating && at::isIntegralType(type, true) ? c10::get_default_dtype_as_scalartype() : type;
+}
+
+struct Row {
+  const char* names;  // of overloads, between spaces
+  Operator op;
+  Rule rule = Rule::kArithmetic;
+};
+
+// Tensors and numbers become operands in the schema's order. Torch derives the other overloads of
+// a structured operator from its `out`; the busiest are listed to save that step.
+constexpr Row kTable[] = {
+    {"add.out add.Tensor add_.Tensor", Operator::Add},
+    {"sub.out", Operator::Sub},
+    {"mul.out mul.Tensor mul_.Tensor", Operator::Mul},
+    {"addcmul.out", Operator::AddProduct},
+    {"neg.out", Operator::Neg},
+    {"abs.out", Operator::Abs},
+    {"sign.out sgn.out", Operator::Sign},
+    {"maximum.out clamp_min.out clamp_min.Tensor_out", Operator::Maximum},
+    {"minimum.out clamp_max.out clamp_max.Tensor_out", Operator::Minimum},
+    {"clamp.out", Operator::Clamp},
+    {"relu relu_", Operator::Relu},
+    {"threshold_backward.grad_input", Operator::ThresholdBackward},
+    {"where.self where.self_out", Operator::Where},
+    {"fill_.Scalar fill_.Tensor", Operator::Fill, Rule::kAssigning},
+    {"zero_", Operator::Zero, Rule::kAssigning},
+    {"masked_fill_.Scalar masked_fill_.Tensor", Operator::MaskedFill, Rule::kAssigning},
+    {"eq.Tensor_out eq.Scalar_out", Operator::Equal, Rule::kPredicate},
+    {"ne.Tensor_out ne.Scalar_out", Operator::NotEqual, Rule::kPredicate},
+    {"lt.Tensor_out lt.Scalar_out", Operator::Less, Rule::kPredicate},
+    {"le.Tensor_out le.Scalar_out", Operator::LessEqual, Rule::kPredicate},
+    {"gt.Tensor_out gt.Scalar_out", Operator::Greater, Rule::kPredicate},
+    {"ge.Tensor_out ge.Scalar_out", Operator::GreaterEqual, Rule::kPredicate},
+    {"logical_not.out bitwise_not.out", Operator::Not, Rule::kPredicate},
+    {"logical_and.out bitwise_and.Tensor_out", Operator::And, Rule::kPredicate},
+    {"logical_or.out bitwise_or.Tensor_out", Operator::Or, Rule::kPredicate},
+    {"isnan", Operator::IsNan, Rule::kPredicate},
+    {"div.out", Operator::Div, Rule::kFloating},
+    {"addcdiv.out", Operator::AddQuotient},
+    {"lerp.Scalar_out lerp.Tensor_out", Operator::Lerp},
+    {"pow.Tensor_Scalar_out pow.Tensor_Tensor_out", Operator::Pow},
+    {"reciprocal.out", Operator::Reciprocal, Rule::kFloating},
+    {"sqrt.out", Operator::Sqrt, Rule::kFloating},
+    {"rsqrt.out", Operator::Rsqrt, Rule::kFloating},
+    {"exp.out", Operator::Exp, Rule::kFloating},
+    {"log.out", Operator::Log, Rule::kFloating},
+    {"tanh.out", Operator::Tanh, Rule::kFloating},
+    {"tanh_backward.grad_input", Operator::TanhBackward},
+    {"sigmoid.out", Operator::Sigmoid, Rule::kFloating},
+    {"sigmoid_backward.grad_input", Operator::SigmoidBackward},
+    {"silu.out", Operator::Silu},
+    {"silu_backward.grad_input", Operator::SiluBackward},
+    {"gelu.out", Operator::Gelu},
+    {"gelu_backward.grad_input", Operator::GeluBackward},
+};
+
+class TableKernel final : public c10::OperatorKernel {
+ public:
+  TableKernel(const Row& row, bool only_booleans) : row_(row), only_booleans_(only_booleans) {}
+
+  void operator()(const c10::OperatorHandle& handle, c10::DispatchKeySet, torch::jit::Stack* stack) {
+    const auto& schema = handle.schema().arguments();
+    const auto arguments = torch::jit::last(stack, schema.size());
+    c10::SmallVector<Tensor, gpu::kOperands> operands;
+    Tensor out;
+    Operator op = row_.op;
+    for (std::size_t i = 0; i < schema.size(); ++i) {
+      const c10::IValue& argument = arguments[i];
+      if (argument.isString()) {  // GELU's `approximate`, whose variants follow it in the list
+        if (argument.toStringView() == "tanh") op = Operator(int(op) + 2);
+      } else if (argument.isNone()) {  // one of clamp's bounds
+        op = i == 1 ? Operator::Minimum : Operator::Maximum;
+      } else if (argument.isScalar()) {
+        operands.push_back(wrapped(argument.toScalar()));
+      } else {
+        if (schema[i].alias_info()) out = argument.toTensor();
+        if (!schema[i].is_out()) operands.push_back(argument.toTensor());
+      }
+    }
+    // An `alpha` of 1 must not turn a sum of booleans into integers.
+    if ((op == Operator::Add || op == Operator::Sub) && arguments[2].toScalar().equal(1)) operands.pop_back();
+    try {
+      if (only_booleans_) covered_if(std::ranges::all_of(operands, [](const Tensor& t) { return t.scalar_type() == at::kBool; }));
+      out = apply(op, row_.rule, out, operands);
+    } catch (const NotCovered&) {
+      return fall_back(handle, stack);
+    }
+    torch::jit::drop(stack, schema.size());
+    stack->emplace_back(std::move(out));
+  }
+
+ private:
+  Row row_;
+  bool only_booleans_;
+};
+
+Tensor& bernoulli_(Tensor& self, double probability, std::optional<at::Generator> generator) {
+  TORCH_CHECK(probability >= 0 && probability <= 1, "bernoulli_ expects p in [0, 1], not ", probability);
+  covered_if(self.numel() <= INT32_MAX);
+  const auto seed = at::randint(Index{1} << 62, {}, generator, at::kLong).item<Index>();
+  apply(probability > 0 ? Operator::Bernoulli : Operator::Zero, Rule::kAssigning, self, {}, DropoutBits(seed, 0, 1 - probability));
+  return self;
+}
+
+}  // namespace
+
+Tensor wrapped(const at::Scalar& value) { return at::native::wrapped_scalar_tensor(value); }
+
+gpu::Number immediate(Compute compute, const at::Scalar& value) {
+  return compute == Compute::kInt64 ? value.toLong() : vulkan::number(compute, value.toDouble());
+}
+
+Tensor apply(Operator op, Rule rule, const Tensor& out, c10::ArrayRef<Tensor> operands, const DropoutBits& random) {
+  const at::ScalarType type = common_type(op, rule, out, operands);
+  const bool rounds = rule == Rule::kPredicate || rule == Rule::kAssigning;
+  covered_if(!at::isComplexType(type) && (op < Operator::Div || at::isFloatingType(type)));
+  TORCH_CHECK(rounds || !out.defined() || at::canCast(type, out.scalar_type()), "result type ", type, " can't be cast to the desired output type ", out.scalar_type());
+
+  vulkan::Elementwise job(op, compute_for(type), 1);
+  job.random = random;
+  at::TensorIteratorConfig config;
+  config.check_all_same_dtype(false).resize_outputs(rule != Rule::kAssigning).add_output(out);
+  if (!out.defined()) config.declare_static_dtype(rule == Rule::kPredicate ? at::kBool : type);
+  c10::SmallVector<int> places{0};
+  for (std::size_t i = 0; i < operands.size(); ++i) {
+    if (operands[i].is_cpu() && operands[i].dim() == 0) {
+      job.segments[0].operands[i + 1] = immediate(job.compute, (rounds ? operands[i].to(type) : operands[i]).item());
+    } else {
+      config.add_const_input(operands[i]);
+      places.push_back(i + 1);
+    }
+  }
+  at::TensorIterator tensors = config.build();
+  const Tensor result = tensors.output();
+  covered_if(result.is_vulkan() && storage_type(type, runtime_of(result).limits()));
+  for (int i = 0; i < tensors.ntensors(); ++i) covered_if(is_supported(tensors.tensor(i)));
+  if (tensors.numel() > 0) launch(tensors, job, places);
+  return result;
+}
+
+TORCH_LIBRARY_IMPL(aten, Vulkan, library) {
+  for (const Row& row : kTable) {
+    std::istringstream names(row.names);
+    for (std::string name; names >> name;) {
+      library.impl(name.c_str(), torch::CppFunction::makeFromBoxedFunctor(std::make_unique<TableKernel>(row, name.starts_with("bitwise"))));
+    }
+  }
+  library.impl("bernoulli_.float", or_fallback<&bernoulli_>());
+}
+
+}  // namespace flash::device

@@ -1,0 +1,23 @@
+#pragma once
+
+#include "torch/vulkan/common.h"
+
+namespace flash::device {
+
+// How an operator's types follow from its operands'.
+enum class Rule {
+  kArithmetic,  // their common type
+  kFloating,    // that, or the default floating-point type for integers
+  kPredicate,   // bool, and numbers are rounded to the common type first
+  kAssigning,   // the result's own, to which numbers are rounded
+};
+
+// Runs an operator on operands that broadcast and that may be CPU scalars. Allocates `out` if it is
+// undefined. Throws NotCovered for a type that the device lacks.
+Tensor apply(gpu::Operator op, Rule rule, const Tensor& out, c10::ArrayRef<Tensor> operands, const DropoutBits& random = {});
+
+// A number as an operand, which promotes as Python's numbers do.
+Tensor wrapped(const at::Scalar& value);
+gpu::Number immediate(Compute compute, const at::Scalar& value);
+
+}  // namespace flash::device

@@ -1,0 +1,117 @@
+// The optimisers' and gradient clipping's operators, each one dispatch for up to 64 tensors.
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_like.h>
+
+#include "torch/vulkan/elementwise.h"
+
+namespace flash::device {
+namespace {
+
+using gpu::Operator;
+
+constexpr std::pair<const char*, Operator> kTable[] = {
+    {"add_.List add.List add_.Scalar add.Scalar add_.ScalarList", Operator::Add},
+    {"sub_.List sub_.Scalar", Operator::Sub},
+    {"mul_.List mul_.Scalar mul.Scalar mul_.ScalarList mul_.Tensor", Operator::Mul},
+    {"div_.List div_.Scalar div_.ScalarList div_.Tensor", Operator::Div},
+    {"addcmul_.Scalar", Operator::AddProduct},
+    {"addcdiv_.Scalar addcdiv_.ScalarList", Operator::AddQuotient},
+    {"lerp_.Scalar", Operator::Lerp},
+    {"maximum_.List", Operator::Maximum},
+    {"sqrt sqrt_", Operator::Sqrt},
+    {"neg neg_", Operator::Neg},
+    {"zero_", Operator::Zero},
+};
+
+bool is_like(const Tensor& tensor, const Tensor& first) {
+  return tensor.device() == first.device() && tensor.scalar_type() == first.scalar_type() && tensor.is_contiguous() && tensor.numel() <= INT32_MAX;
+}
+
+bool is_uniform(const std::vector<Tensor>& list) {
+  return !list.empty() && list[0].is_vulkan() && is_supported_float(list[0]) &&
+         std::ranges::all_of(list, [&](const Tensor& tensor) { return is_like(tensor, list[0]); });
+}
+
+// Makes an argument operand `index` of every segment. Returns whether it has a form that allows it.
+bool add_operand(vulkan::Elementwise& job, int index, const c10::IValue& argument, const std::vector<Tensor>& first) {
+  const bool is_list = argument.isList();
+  if (is_list && argument.toListRef().size() != first.size()) return false;
+  for (std::size_t i = 0; i < first.size(); ++i) {
+    const c10::IValue& value = is_list ? argument.toListRef()[i] : argument;
+    if (!value.isTensor()) {
+      if (value.isComplexDouble()) return false;
+      job.segments[i].operands[index] = immediate(job.compute, value.toScalar());
+      continue;
+    }
+    const Tensor& tensor = value.toTensor();
+    if (is_list ? !is_like(tensor, first[0]) || tensor.sizes() != first[i].sizes()
+                : tensor.dim() > 0 || tensor.device() != first[0].device() || !is_supported(tensor) || tensor.scalar_type() > std::max(first[0].scalar_type(), at::kFloat)) {
+      return false;
+    }
+    job.types[index] = storage_type(tensor);
+    job.strides[index][0] = is_list;
+    job.segments[i].operands[index] = reinterpret_cast<std::uint64_t>(data_of(tensor));
+  }
+  return true;
+}
+
+// The CPU's kernel of these operators is the loop over single tensors, which works on any device.
+void one_by_one(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
+  handle.callBoxedForDispatchKey(c10::DispatchKey::CPU, *stack);
+}
+
+class ForeachKernel final : public c10::OperatorKernel {
+ public:
+  explicit ForeachKernel(Operator op) : op_(op) {}
+
+  void operator()(const c10::OperatorHandle& handle, c10::DispatchKeySet, torch::jit::Stack* stack) {
+    const auto arguments = torch::jit::last(stack, handle.schema().arguments().size());
+    const std::vector<Tensor> first = arguments[0].toTensorVector();
+    if (!is_uniform(first)) return one_by_one(handle, stack);
+    vulkan::Elementwise job(op_, compute_for(first[0].scalar_type()), first.size());
+    for (std::size_t i = 0; i < first.size(); ++i) job.segments[i].count = first[i].numel();
+    for (std::size_t i = 0; i < arguments.size(); ++i) {
+      if (!add_operand(job, i + 1, arguments[i], first)) return one_by_one(handle, stack);
+    }
+    const bool in_place = handle.schema().returns().empty();
+    c10::List<Tensor> results;
+    for (const Tensor& tensor : first) results.push_back(in_place ? tensor : at::empty_like(tensor));
+    add_operand(job, 0, results, first);
+    vulkan::elementwise(runtime_of(first[0]), job);
+
+    torch::jit::drop(stack, arguments.size());
+    if (!in_place) return void(stack->emplace_back(results));
+    for (const Tensor& tensor : first) tensor.unsafeGetTensorImpl()->bump_version();
+  }
+
+ private:
+  Operator op_;
+};
+
+void foreach_norm(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
+  const auto arguments = torch::jit::last(stack, 3);
+  const std::vector<Tensor> list = arguments[0].toTensorVector();
+  if (!is_uniform(list) || !arguments[1].toScalar().equal(2) || !arguments[2].isNone()) return one_by_one(handle, stack);
+  const Tensor norms = at::empty({std::ssize(list)}, list[0].options());
+  vulkan::Reduction job{gpu::kSumOfSquares, compute_for(norms.scalar_type()), storage_type(norms), storage_type(norms), 1, 1, true, 1, {}};
+  for (std::size_t i = 0; i < list.size(); ++i) {
+    job.segments.push_back({data_of(list[i]), data_of(norms) + i * norms.itemsize(), list[i].numel()});
+  }
+  vulkan::reduce(runtime_of(norms), job);
+  torch::jit::drop(stack, 3);
+  stack->emplace_back(norms.unbind());
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(aten, Vulkan, library) {
+  for (const auto& [overloads, op] : kTable) {
+    std::istringstream names(overloads);
+    for (std::string name; names >> name;) {
+      library.impl(("_foreach_" + name).c_str(), torch::CppFunction::makeFromBoxedFunctor(std::make_unique<ForeachKernel>(op)));
+    }
+  }
+  library.impl("_foreach_norm.Scalar", torch::CppFunction::makeFromBoxedFunction<&foreach_norm>());
+}
+
+}  // namespace flash::device

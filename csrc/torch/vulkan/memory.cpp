@@ -1,0 +1,220 @@
+// Factories, views and copies.
+#include <ATen/EmptyTensor.h>
+#include <ATen/MemoryOverlap.h>
+#include <ATen/WrapDimUtils.h>
+#include <ATen/native/Resize.h>
+#include <ATen/ops/_reshape_alias_native.h>
+#include <ATen/ops/as_strided_native.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_like.h>
+#include <ATen/ops/is_set_to_native.h>
+#include <ATen/ops/set_native.h>
+#include <ATen/ops/unfold_native.h>
+#include <ATen/ops/view_as_complex_native.h>
+#include <ATen/ops/view_as_real_native.h>
+#include <ATen/ops/view_native.h>
+#include <c10/core/DeviceGuard.h>
+
+#include "torch/vulkan/elementwise.h"
+
+namespace flash::device {
+namespace {
+
+constexpr c10::DispatchKeySet kKeys(c10::DispatchKey::Vulkan);
+
+Tensor empty(at::IntArrayRef size, std::optional<at::ScalarType> dtype, std::optional<at::Layout>, std::optional<at::Device> device,
+             std::optional<bool>, std::optional<at::MemoryFormat> format) {
+  const c10::OptionalDeviceGuard guard(device);
+  return at::detail::empty_generic(size, allocator(), kKeys, c10::dtype_or_default(dtype), format);
+}
+
+Tensor empty_strided(at::IntArrayRef size, at::IntArrayRef stride, std::optional<at::ScalarType> dtype, std::optional<at::Layout>,
+                     std::optional<at::Device> device, std::optional<bool>) {
+  const c10::OptionalDeviceGuard guard(device);
+  return at::detail::empty_strided_generic(size, stride, allocator(), kKeys, c10::dtype_or_default(dtype));
+}
+
+Tensor bytes_of(const c10::Storage& storage) {
+  Tensor bytes = at::detail::make_tensor<c10::TensorImpl>(c10::Storage(storage), kKeys, caffe2::TypeMeta::Make<std::uint8_t>());
+  bytes.unsafeGetTensorImpl()->set_sizes_contiguous({Index(storage.nbytes())});
+  return bytes;
+}
+
+// Gives `self` a shape, and grows its storage if that needs it.
+void reshape_storage(const Tensor& self, const c10::Storage& storage, Index offset, at::IntArrayRef size, at::IntArrayRef stride) {
+  const std::size_t needed = at::detail::computeStorageNbytes(size, stride, self.itemsize(), offset);
+  if (needed > storage.nbytes()) {
+    TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
+    const Tensor grown = at::empty({Index(needed)}, self.options().dtype(at::kByte));
+    grown.narrow(0, 0, storage.nbytes()).copy_(bytes_of(storage));
+    storage.set_data_ptr_noswap(std::move(grown.storage().mutable_data_ptr()));
+    storage.set_nbytes(needed);
+  }
+  self.unsafeGetTensorImpl()->set_sizes_and_strides(size, stride, offset);
+}
+
+const Tensor& resize_(const Tensor& self, at::IntArrayRef size, std::optional<at::MemoryFormat> format) {
+  if (self.sizes() == size && !format) return self;
+  const Tensor model = at::detail::empty_meta(size, self.scalar_type(), format);
+  reshape_storage(self, self.storage(), self.storage_offset(), size, model.strides());
+  return self;
+}
+
+Tensor& set_storage(Tensor& self, c10::Storage storage, Index offset, at::IntArrayRef size, at::IntArrayRef stride) {
+  TORCH_CHECK(storage.device() == self.device(), "cannot set a tensor on ", self.device(), " to a storage on ", storage.device());
+  const Tensor model = at::detail::empty_meta(size, self.scalar_type());
+  reshape_storage(self, storage, offset, size, stride.empty() ? model.strides() : stride);
+  self.unsafeGetTensorImpl()->set_storage_keep_dtype(std::move(storage));
+  return self;
+}
+
+// The same memory as integers, so that a copy of any type keeps every bit.
+Tensor as_bits(const Tensor& tensor) {
+  constexpr at::ScalarType kBySize[] = {at::kByte, at::kShort, at::kInt, at::kLong};
+  if (tensor.itemsize() == 16) return as_bits(at::native::view_as_real(tensor));
+  return tensor.view(kBySize[std::countr_zero(tensor.itemsize())]);
+}
+
+// The same memory, read without a pending conjugation or negation.
+Tensor without_flags(const Tensor& tensor) {
+  const Tensor alias = tensor.alias();
+  alias._set_conj(false);
+  alias._set_neg(false);
+  return alias;
+}
+
+// Whether the bytes of one are the bytes of the other, in one run.
+bool lie_alike(const Tensor& a, const Tensor& b) {
+  return a.scalar_type() == b.scalar_type() && a.sizes() == b.sizes() && a.is_conj() == b.is_conj() && a.is_neg() == b.is_neg() &&
+         a.is_non_overlapping_and_dense() && ((a.is_contiguous() && b.is_contiguous()) || a.strides() == b.strides());
+}
+
+Tensor& copy_(Tensor& self, const Tensor& source, bool = false) {
+  if (self.numel() == 0 || self.is_same(source) || self.is_meta()) return self;
+  TORCH_CHECK_NOT_IMPLEMENTED(!source.is_meta(), "Cannot copy out of meta tensor; no data!");
+  at::assert_no_internal_overlap(self);
+  const bool plain = !(self.is_conj() || self.is_neg() || source.is_conj() || source.is_neg());
+  if (self.device() == source.device() && plain) {
+    if (self.scalar_type() == source.scalar_type() || (is_supported(self) && is_supported(source))) {
+      const bool as_is = is_supported(self) && is_supported(source) && (self.scalar_type() != source.scalar_type() || !self.is_floating_point());
+      const Tensor spread = source.expand(self.sizes());
+      apply(gpu::Operator::Copy, Rule::kAssigning, as_is ? self : as_bits(self), {as_is ? spread : as_bits(spread)});
+      return self;
+    }
+  }
+  if (source.is_cpu()) {
+    // Conversions happen on the host, so that every type can be uploaded.
+    Tensor staged = self.is_non_overlapping_and_dense() ? self : at::empty(self.sizes(), self.options());
+    Tensor host = source;
+    if (!lie_alike(staged, host)) {
+      host = at::empty_like(staged, staged.options().device(at::kCPU));
+      host._set_conj(self.is_conj());
+      host._set_neg(self.is_neg());
+      host.copy_(source);
+    }
+    runtime_of(self).upload(data_of(staged), host.const_data_ptr(), host.nbytes());
+    if (!staged.is_same(self)) apply(gpu::Operator::Copy, Rule::kAssigning, as_bits(without_flags(self)), {as_bits(staged)});
+    return self;
+  }
+  if (!source.is_vulkan()) return copy_(self, source.cpu());
+  const Tensor dense = source.is_non_overlapping_and_dense() ? source : without_flags(source).contiguous();
+  const bool direct = self.is_cpu() && plain && lie_alike(dense, self);
+  Tensor host = direct ? self : at::empty_like(without_flags(dense), dense.options().device(at::kCPU));
+  runtime_of(dense).download(host.mutable_data_ptr(), data_of(dense), dense.nbytes());
+  if (direct) return self;
+  host._set_conj(source.is_conj());
+  host._set_neg(source.is_neg());
+  return self.copy_(host);
+}
+
+// The fallback writes its results back through this.
+Tensor copy_from_and_resize(const Tensor& source, const Tensor& target) {
+  return target.resize_(source.sizes()).copy_(source);
+}
+
+at::Scalar item(const Tensor& self) { return self.cpu().item(); }
+
+// Slices of the result that are each one run share a dispatch.
+Tensor& cat_out(const at::ITensorListRef& list, Index dim, Tensor& out) {
+  std::vector<Tensor> parts;
+  for (const Tensor& part : list) {
+    check_same_device({out, part});
+    if (part.dim() != 1 || part.numel() > 0) parts.push_back(part);  // torch skips these
+  }
+  if (parts.empty()) return const_cast<Tensor&>(out.resize_({0}));
+  dim = at::maybe_wrap_dim(dim, parts[0].dim());
+  auto shape = parts[0].sizes().vec();
+  shape[dim] = 0;
+  for (const Tensor& part : parts) shape[dim] += part.size(dim);
+  at::native::resize_output(out, shape);
+
+  vulkan::Elementwise job(gpu::Operator::Copy, compute_for(out.scalar_type()), 0);
+  job.strides[0][0] = job.strides[1][0] = 1;
+  Index first = 0;
+  for (const Tensor& part : parts) {
+    const Tensor target = out.narrow(dim, std::exchange(first, first + part.size(dim)), part.size(dim));
+    TORCH_CHECK(target.sizes() == part.sizes(), "cat needs equal sizes outside dimension ", dim, ", but got ", parts[0].sizes(), " and ", part.sizes());
+    if (!is_supported(out) || !part.is_contiguous() || !lie_alike(target, part) || part.numel() > INT32_MAX) {
+      target.copy_(part);
+      continue;
+    }
+    job.types[0] = job.types[1] = storage_type(out);
+    job.segments.push_back({{reinterpret_cast<std::uint64_t>(data_of(target)), reinterpret_cast<std::uint64_t>(data_of(part))}, part.numel()});
+  }
+  vulkan::elementwise(runtime_of(out), job);
+  return out;
+}
+
+// Numbers that torch makes on the CPU and that are then uploaded, so a seed gives the same ones.
+void made_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const auto& schema = op.schema().arguments();
+  c10::IValue& argument = *(stack->end() - (schema.back().is_out() ? 1 : schema.size()));
+  const Tensor target = argument.toTensor();
+  argument = at::empty_like(target, target.options().device(at::kCPU));
+  op.callBoxed(stack);
+  stack->back() = copy_from_and_resize(stack->back().toTensor(), target);
+}
+
+// Module.to keeps a Parameter, and so its ties and its optimiser, only if this says that it can.
+bool can_take_data(const Tensor& self, const Tensor& from) {
+  const auto ours = [](const Tensor& t) { return (t.is_vulkan() || t.is_cpu()) && t.layout() == at::kStrided && !t.is_quantized(); };
+  return (ours(self) && ours(from) && (self.is_vulkan() || from.is_vulkan())) ||
+         self.unsafeGetTensorImpl()->has_compatible_shallow_copy_type(from.key_set());
+}
+
+void register_can_take_data(torch::Library& library) { library.impl("_has_compatible_shallow_copy_type", can_take_data); }
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(aten, Vulkan, library) {
+  library.impl("empty.memory_format", empty);
+  library.impl("empty_strided", empty_strided);
+  library.impl("resize_", resize_);
+  library.impl("set_.source_Storage_storage_offset", set_storage);
+  library.impl("set_.source_Storage", [](Tensor& self, c10::Storage storage) -> Tensor& {
+    return set_storage(self, storage, 0, {Index(storage.nbytes() / self.itemsize())}, {});
+  });
+  library.impl("set_.source_Tensor", [](Tensor& self, const Tensor& source) -> Tensor& {
+    return set_storage(self, source.storage(), source.storage_offset(), source.sizes().vec(), source.strides().vec());
+  });
+  library.impl("set_", [](Tensor& self) -> Tensor& { return self.set_(at::empty({0}, self.options())); });
+  library.impl("is_set_to", at::native::is_set_to);
+  library.impl("as_strided", at::native::as_strided_tensorimpl);
+  library.impl("view", at::native::view);
+  library.impl("_reshape_alias", at::native::_reshape_alias);
+  library.impl("unfold", at::native::unfold);
+  library.impl("view_as_real", at::native::view_as_real);
+  library.impl("view_as_complex", at::native::view_as_complex);
+  library.impl("copy_", copy_);
+  library.impl("_copy_from_and_resize", copy_from_and_resize);
+  library.impl("_local_scalar_dense", item);
+  library.impl("cat.out", cat_out);
+  for (const char* name : {"normal_", "uniform_", "random_", "random_.from", "random_.to", "randperm.generator_out", "arange.start_out", "linspace.out", "eye.out", "eye.m_out"}) {
+    library.impl(name, torch::CppFunction::makeFromBoxedFunction<&made_on_host>());
+  }
+  register_can_take_data(library);
+}
+TORCH_LIBRARY_IMPL(aten, AutogradOther, library) { register_can_take_data(library); }
+TORCH_LIBRARY_IMPL(aten, AutogradCPU, library) { register_can_take_data(library); }
+
+}  // namespace flash::device

@@ -1,0 +1,96 @@
+// An open device. All its methods may be called from any thread.
+#pragma once
+
+#include <mutex>
+
+#include "vulkan/queue.h"
+
+namespace flash::vulkan {
+
+// Device memory is named by a pointer that the host can offset but never follow. One flipped bit
+// makes a slip crash on a software device too, whose addresses are the host's own.
+constexpr std::uint64_t kNotOnHost = std::uint64_t{1} << 54;
+inline VkDeviceAddress address_of(const void* data) { return reinterpret_cast<std::uint64_t>(data) ^ kNotOnHost; }
+
+class Device {
+ public:
+  // Opens the device on first use. It stays open, since tensors can outlive any destructor.
+  static Device& get(int index);
+  // Lets pending work end, before the process does, and saves the pipeline caches.
+  static void finish_all();
+
+  const Limits& limits() const { return adapter_.limits; }
+
+  char* allocate(std::size_t bytes);
+  void free(void* data);
+  void empty_cache();
+  void upload(void* to, const void* from, std::size_t bytes);
+  void download(void* to, const void* from, std::size_t bytes);
+
+  // Calls `function(queue, allocator)` with the device locked.
+  template <class Function>
+  auto locked(Function function) {
+    const std::lock_guard lock(mutex_);
+    return function(queue_, allocator_);
+  }
+
+  // Dispatches so far, by shader and flavour.
+  std::map<std::string, std::uint64_t> dispatch_counts();
+
+ private:
+  friend class Launch;
+  explicit Device(const Adapter& adapter);
+
+  const Adapter& adapter_;
+  VkDevice handle_;
+  std::mutex mutex_;
+  Allocator allocator_;
+  Pipelines pipelines_;
+  Queue queue_;
+  std::map<std::pair<std::string_view, std::string_view>, std::uint64_t> dispatch_counts_;
+};
+
+// Device memory for the length of a scope.
+class Temporary {
+ public:
+  Temporary(Device& device, Index bytes) : device_(device), data_(device.allocate(bytes)) {}
+  template <class Item>
+  Temporary(Device& device, const std::vector<Item>& items) : Temporary(device, items.size() * sizeof(Item)) {
+    device.upload(data_, items.data(), items.size() * sizeof(Item));
+  }
+  Temporary(const Temporary&) = delete;
+  ~Temporary() { device_.free(data_); }
+
+  char* data() const { return data_; }
+
+ private:
+  Device& device_;
+  char* data_;
+};
+
+// One run of a shader. Every address goes through it, which is how the queue learns of dependencies.
+class Launch {
+ public:
+  explicit Launch(Device& device) : device_(device) { uses_.reserve(16); }
+
+  // Both give 0 for null.
+  VkDeviceAddress reads(const void* data) { return use(data, false); }
+  VkDeviceAddress writes(void* data) { return use(data, true); }
+  VkDeviceAddress fault_address() const { return device_.queue_.fault_address(); }
+
+  // `bytes` may leave out the unused end of the arguments. See Queue::dispatch for `work`.
+  template <class Args>
+  void run(const Shader& shader, const Args& args, Index groups, double work, std::size_t bytes = sizeof(Args)) {
+    static_assert(sizeof(Args) <= Queue::kMostArgumentBytes);
+    submit(shader, {reinterpret_cast<const std::byte*>(&args), bytes}, groups, work);
+  }
+
+ private:
+  VkDeviceAddress use(const void* data, bool writes);
+  void submit(const Shader& shader, std::span<const std::byte> arguments, Index groups, double work);
+
+  Device& device_;
+  std::vector<Access> uses_;
+};
+
+}  // namespace flash::vulkan

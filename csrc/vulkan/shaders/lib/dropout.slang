@@ -1,0 +1,35 @@
+// The dropout bits of csrc/core/dropout.h.
+#pragma once
+
+#include "common.slang"
+
+uint avalanche(uint x) {
+  x = (x ^ (x >> 16)) * 0x85EBCA6Bu;
+  x = (x ^ (x >> 13)) * 0xC2B2AE35u;
+  return x ^ (x >> 16);
+}
+
+struct DropoutBits {
+  uint4 keys;
+  int threshold;
+
+  uint rowKey(uint row) { return avalanche(avalanche(row ^ keys.x) + keys.y); }
+  uint columnKey(uint column) { return avalanche(avalanche(column ^ keys.z) + keys.w); }
+
+  // `x` is row key ^ column key.
+  bool keeps(uint x) {
+    x *= 0x85EBCA6Bu;
+    return int((x ^ (x >> 16)) * 0xC2B2AE35u) >= threshold;
+  }
+};
+
+DropoutBits dropoutBits(DropoutArgs args, uint head) {
+  DropoutBits bits = {uint4(0), args.threshold};
+  if (args.enabled == 0) return bits;
+  const int64_t seed = args.seeds == 0 ? args.seed : ((int64_t*)args.seeds)[head / args.heads_per_seed];
+  [ForceUnroll] for (uint i = 0; i < 4; ++i) {
+    const uint key = avalanche(avalanche((i + 1) * 0x9E3779B9u ^ uint(seed)) ^ uint(seed >> 32));
+    bits.keys[i] = avalanche(key ^ head % args.heads_per_seed);
+  }
+  return bits;
+}

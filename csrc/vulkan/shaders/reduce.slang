@@ -1,0 +1,37 @@
+// Sums, norms and extremes along one dimension, a chunk at a time, of one tensor or of many.
+#include "lib/lanes.slang"
+
+[vk::constant_id(0)] const int HOW = kSum;
+[vk::constant_id(1)] const int INPUT_TYPE = kFloat32;
+[vk::constant_id(2)] const int OUTPUT_TYPE = kFloat32;
+
+ConstantBuffer<ReduceArgs> args;
+
+[shader("compute")] [numthreads(kThreads, 1, 1)]
+void main(uint3 id : SV_GroupID, uint thread : SV_GroupIndex) {
+  PRESERVE_SPECIAL_VALUES;
+  const uint group = dispatch.first_group + id.x;
+  FIND_SEGMENT(found, group)
+  const ReduceSegment segment = args.segments[found];
+  // Neighbouring threads read neighbouring elements, whichever dimension is innermost.
+  const uint outputs = kThreads / args.lanes, spacing = args.inner == 1 ? 1 : outputs;
+  const uint lane = thread / spacing % args.lanes;
+  const uint64_t output = uint64_t(group - segment.first_group) * outputs + (args.inner == 1 ? thread / args.lanes : thread % outputs);
+  const uint chunks = max(1u, (segment.length + args.chunk - 1) / args.chunk);
+  const uint64_t outer = output / args.inner / chunks;
+  const uint first = uint(output / args.inner % chunks) * args.chunk;
+  const uint end = outer < args.outer ? min(first + args.chunk, segment.length) : 0;
+  const int64_t start = int64_t(outer * segment.length * args.inner + output % args.inner);
+
+  real value = HOW == kMax ? -INFINITY - 1 : HOW == kMin ? INFINITY : real(0);
+  for (uint i = first + lane; i < end; i += args.lanes) {
+    const real x = load(segment.input, start + int64_t(i) * args.inner, INPUT_TYPE);
+    const bool unsigned = HOW == kSumOfMagnitudes || HOW == kMaxMagnitude;
+    value = combine(HOW, value, HOW == kSumOfSquares ? x * x : unsigned && x < 0 ? -x : x);
+  }
+  value = combineLanes(HOW, value, thread, args.lanes, spacing);
+#ifndef INT64
+  value = (args.take_root != 0 ? sqrt(value) : value) / number(args.divisor);
+#endif
+  if (lane == 0 && outer < args.outer) store(segment.output, int64_t(output), OUTPUT_TYPE, value);
+}

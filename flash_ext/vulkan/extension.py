@@ -1,0 +1,7 @@
+from flash_ext.vulkan import _vulkan
+import os
+from pathlib import Path
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "flash_ext")

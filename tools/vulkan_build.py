@@ -1,0 +1,117 @@
+"""Generates what the Vulkan back end is built from: the API's header, and SPIR-V from Slang."""
+
+import array
+import contextlib
+import importlib.util
+import io
+import os
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+SHADERS = Path(__file__).resolve().parent.parent / "csrc/vulkan/shaders"
+
+EXTENSIONS = ["KHR_cooperative_matrix", "KHR_shader_bfloat16", "NV_shader_sm_builtins", "AMD_shader_core_properties2"]
+
+FLAVOURS = {
+    "float32": ["-DFLOAT32"],
+    "float64": ["-DFLOAT64"],
+    "int64": ["-DINT64"],
+    "float16_matrix": ["-DFLOAT32", "-DMATRIX_ELEMENT=half"],
+    "bfloat16_matrix": ["-DFLOAT32", "-DMATRIX_ELEMENT=BFloat16"],
+}
+_FLOATS = ["float32", "float64"]
+_TILED = [*_FLOATS, "float16_matrix", "bfloat16_matrix"]
+MODULES = {
+    **dict.fromkeys(["elementwise", "reduce", "index"], (*_FLOATS, "int64")),
+    **dict.fromkeys(["rows", "epilogue", "attention_rows"], tuple(_FLOATS)),
+    **dict.fromkeys(["matmul", "attention_forward", "attention_backward"], tuple(_TILED)),
+}
+
+
+class ToolMissingError(Exception):
+    """A package that the Vulkan build needs is not installed."""
+
+
+def _package_folder(name: str) -> Path:
+    spec = importlib.util.find_spec(name)
+    if spec is None or spec.origin is None:
+        raise ToolMissingError(f"the package {name} was not installed when flash_ext was built")
+    return Path(spec.origin).parent
+
+
+def generate_header(folder: Path) -> None:
+    """Writes vulkan_core.h from Khronos's registry, so that the build needs no SDK."""
+    registry_folder, header = _package_folder("vulkan_object"), folder / "vulkan_core.h"
+    if header.exists() and header.stat().st_mtime > Path(__file__).stat().st_mtime:
+        return
+    from vulkan_object import cgenerator, reg, vkconventions
+
+    folder.mkdir(parents=True, exist_ok=True)
+    extensions = f"^VK_({'|'.join(EXTENSIONS)})$"
+    options = cgenerator.CGeneratorOptions(
+        conventions=vkconventions.VulkanConventions(),
+        filename=header.name,
+        directory=str(folder),
+        apiname="vulkan",
+        addExtensions=extensions,
+        emitExtensions=extensions,
+        prefixText=["#include <stddef.h>", "#include <stdint.h>", "#define VKAPI_PTR", "#define VK_NO_PROTOTYPES"],
+        protectProto="#ifndef",
+        protectProtoStr="VK_NO_PROTOTYPES",
+        apientryp="VKAPI_PTR *",
+    )
+    with contextlib.redirect_stderr(io.StringIO()):
+        registry = reg.Registry(cgenerator.COutputGenerator(diagFile=None), options)
+        registry.loadFile(str(registry_folder / "vk.xml"))
+        registry.apiGen()
+    (folder / "vk_platform.h").touch()
+
+
+_OP_INT_TYPE, _OP_CONSTANT, _OP_SPEC_CONSTANT, _OP_DECORATE, _OP_MATRIX_TYPE = 21, 43, 50, 71, 4456
+_SPEC_ID, _PLACEHOLDER, _HEADER_WORDS = 1, 70000, 5
+
+
+def specialise_matrix_shapes(code: bytes) -> bytes:
+    """Makes each literal 70000 + i in a cooperative matrix type specialisation constant i."""
+    words, instructions, at = array.array("I", code), [], _HEADER_WORDS
+    while at < len(words):
+        instructions.append(words[at : at + (words[at] >> 16)])
+        at += len(instructions[-1])
+
+    def of_kind(opcode: int) -> list[array.array]:
+        return [words for words in instructions if words[0] & 0xFFFF == opcode]
+
+    literals = {constant[2]: constant[3] for constant in of_kind(_OP_CONSTANT)}
+    by_number = {d[3]: d[1] for d in of_kind(_OP_DECORATE) if d[2] == _SPEC_ID}
+    for matrix in of_kind(_OP_MATRIX_TYPE):
+        matrix[4], matrix[5] = (by_number[literals[size] - _PLACEHOLDER] for size in matrix[4:6])
+    # A type can only name constants that precede it.
+    integers = [c for c in of_kind(_OP_SPEC_CONSTANT) if c[2] in by_number.values()]
+    for constant in integers:
+        instructions.remove(constant)
+        declares_type = (i for i, other in enumerate(instructions) if other[0] & 0xFFFF == _OP_INT_TYPE and other[1] == constant[1])
+        instructions.insert(next(declares_type) + 1, constant)
+    return b"".join(part.tobytes() for part in [words[:_HEADER_WORDS], *instructions])
+
+
+def _compile(compiler: Path, module: str, flavour: str, target: Path) -> None:
+    # The packaged compiler has no optimiser; drivers optimise after specialisation anyway.
+    flags = ["-target", "spirv", "-profile", "spirv_1_6", "-O0", "-fvk-use-scalar-layout"]
+    # 41012 lists the capabilities used, and 41017 objects to functions that a shader never calls.
+    flags += ["-warnings-disable", "41012,41017", "-warnings-as-errors", "all"]
+    unfinished = target.with_suffix(".tmp")
+    subprocess.run([compiler, SHADERS / f"{module}.slang", *FLAVOURS[flavour], *flags, "-o", unfinished], check=True)
+    code = unfinished.read_bytes()
+    target.write_bytes(specialise_matrix_shapes(code) if flavour.endswith("matrix") else code)
+    unfinished.unlink()
+
+
+def compile_shaders(folder: Path) -> None:
+    compiler = _package_folder("slangtorch") / "bin/slangc"
+    newest = max(path.stat().st_mtime for path in [Path(__file__), *SHADERS.rglob("*")])
+    folder.mkdir(parents=True, exist_ok=True)
+    jobs = [(m, f, folder / f"{m}.{f}.spv") for m, flavours in MODULES.items() for f in flavours]
+    stale = [job for job in jobs if not job[2].exists() or job[2].stat().st_mtime < newest]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(lambda job: _compile(compiler, *job), stale))
