@@ -7,9 +7,9 @@ BIN := $(VENV)/bin
 export PATH := $(abspath $(BIN)):$(PATH)
 
 NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cpp')
-CPP := $(filter csrc/%,$(NATIVE))
+SOURCES := $(shell find csrc -type f) tools/vulkan_build.py
 
-.PHONY: demo test test-download bench lint format build clean
+.PHONY: demo test test-download test-native test-install gpu-report bench lint format build clean
 
 demo: build ## TEXT=file trains on your own text
 	$(BIN)/python examples/train_characters.py --device $(DEVICE) $(if $(TEXT),"$(TEXT)")
@@ -19,6 +19,16 @@ test: build $(VENV)/requirements-dev.done
 
 test-download: build $(VENV)/requirements-dev.done
 	$(BIN)/python -m pytest -m download
+
+# Sanitizers, and on x86-64 emulated processors, which need qemu-user and g++-aarch64-linux-gnu.
+test-native:
+	$(MAKE) --no-print-directory -j$(shell nproc) -f tests/native/Makefile
+
+test-install: build $(VENV)/requirements-dev.done
+	$(BIN)/python tools/check_install.py $(ARGS)
+
+gpu-report:
+	tools/gpu_report.sh $(PYTHON)
 
 bench: build
 	$(BIN)/python -m bench $(or $(ARGS),attention)
@@ -37,7 +47,7 @@ format: $(VENV)/requirements-dev.done
 build: $(VENV)/build.done
 
 clean:
-	rm -rf build flash_ext/*.so $(VENV)/build.done
+	rm -rf build flash_ext/*.so flash_ext/vulkan/*.so flash_ext/vulkan/generated $(VENV)/build.done
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -47,7 +57,7 @@ $(VENV)/%.done: %.txt | $(BIN)/python
 	touch $@
 
 # In place, so that ninja recompiles only what changed. A .pth file makes the checkout importable.
-$(VENV)/build.done: $(CPP) setup.py $(VENV)/requirements.done
+$(VENV)/build.done: $(SOURCES) setup.py $(VENV)/requirements.done
 	$(BIN)/python setup.py --quiet build_ext --inplace
 	$(BIN)/python -c "import os, site; print(os.getcwd(), file=open(site.getsitepackages()[0] + '/flash_ext.pth', 'w'))"
 	touch $@

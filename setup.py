@@ -1,5 +1,6 @@
 """Builds the native extensions. The package's metadata is in pyproject.toml."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -18,44 +19,81 @@ from tools import vulkan_build  # noqa: E402
 
 # One build of the CPU extension, on the stable ABI, serves every torch from this release on.
 STABLE_ABI = "0x020A000000000000"
-GENERATED = ROOT / "build/vulkan/include"
+HEADERS = ROOT / "build/vulkan"
+GENERATED = Path("flash_ext/vulkan/generated")
+# No -march: each file of csrc/cpu/simd names its own target.
+FLAGS = ["-std=c++20", "-g0", "-fvisibility=hidden"]
+VULKAN_FLAGS = [*FLAGS, "-O1"]
+WARNINGS = ["-Wall", "-Wextra", "-Wno-psabi", *["-Werror"] * ("FLASH_EXT_WERROR" in os.environ)]
 
 
-def files(*patterns: str) -> list[str]:
-    return sorted(str(path.relative_to(ROOT)) for pattern in patterns for path in ROOT.glob(pattern))
+def files(device: str, suffix: str) -> list[str]:
+    folders = ["csrc/core", "csrc/torch", f"csrc/{device}/**", f"csrc/torch/{device}"]
+    return sorted(str(p.relative_to(ROOT)) for f in folders for p in ROOT.glob(f"{f}/*{suffix}"))
 
 
-def extension(name: str, folder: str, flags: list[str], libraries: list[str]) -> Extension:
-    """No -march: each file of csrc/cpu/simd names its own target."""
-    flags = ["-std=c++20", "-g0", "-fvisibility=hidden", "-Wall", "-Wextra", "-Wno-psabi", *flags]
-    if os.environ.get("FLASH_EXT_WERROR"):
-        flags.append("-Werror")
-    for include in [*cpp_extension.include_paths(), pybind11.get_include(), str(GENERATED)]:
-        flags += ["-isystem", include]
-    parts = ["csrc/core/*", "csrc/torch/*", f"csrc/{folder}/**/*", f"csrc/torch/{folder}/*"]
+def extension(name: str, device: str, flags: list[str], libraries: list[str]) -> Extension:
+    includes = [*cpp_extension.include_paths(), pybind11.get_include(), str(HEADERS)]
     return Extension(
         name,
-        sources=files(*(f"{part}.cpp" for part in parts)),
-        depends=[*files(*(f"{part}.h" for part in parts)), "setup.py"],
+        sources=files(device, ".cpp"),
+        depends=[*files(device, ".h"), "setup.py"],
         include_dirs=[str(ROOT / "csrc")],
-        extra_compile_args=flags,
+        extra_compile_args=[*flags, *WARNINGS, *(f"-isystem{folder}" for folder in includes)],
         library_dirs=cpp_extension.library_paths(),
         libraries=libraries,
         language="c++",
     )
 
 
-CPU = extension("flash_ext._C", "cpu", ["-O3", "-ffp-contract=fast", f"-DTORCH_TARGET_VERSION={STABLE_ABI}"], ["torch_cpu"])
-VULKAN = extension("flash_ext.vulkan._vulkan", "vulkan", ["-O1"], ["c10", "torch_cpu", "torch_python", "dl"])
+CPU = extension(
+    "flash_ext._C",
+    "cpu",
+    [*FLAGS, "-O3", "-ffp-contract=fast", f"-DTORCH_TARGET_VERSION={STABLE_ABI}"],
+    ["torch_cpu"],
+)
+VULKAN = extension(
+    "flash_ext.vulkan._vulkan", "vulkan", VULKAN_FLAGS, ["c10", "torch_cpu", "torch_python", "dl"]
+)
+
+
+def generate_vulkan() -> dict[str, object]:
+    """Makes the shaders, and the sources from which flash_ext/vulkan/extension.py can rebuild."""
+    try:
+        vulkan_build.generate_header(HEADERS)
+        vulkan_build.compile_shaders(ROOT / GENERATED / "shaders")
+    except vulkan_build.ToolMissingError as error:
+        print(f"flash_ext: building without Vulkan, because {error}", file=sys.stderr)
+        return {"missing": str(error)}
+    source, digest = ROOT / GENERATED / "source", hashlib.sha256()
+    shutil.rmtree(source, ignore_errors=True)
+    shutil.copytree(HEADERS, source)
+    for name in files("vulkan", ".cpp") + files("vulkan", ".h"):
+        target = source / Path(name).relative_to("csrc")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        digest.update(Path(shutil.copy(ROOT / name, target)).read_bytes())
+    return {"torch": torch.__version__, "flags": VULKAN_FLAGS, "digest": digest.hexdigest()[:12]}
 
 
 class Build(cpp_extension.BuildExtension):
+    def run(self) -> None:
+        if shutil.which(compiler := cpp_extension.get_cxx_compiler()) is None:
+            sys.exit(
+                f"flash_ext needs a C++20 compiler, but {compiler} was not found. "
+                "Install g++ 12 or newer (on Debian, `apt install g++`), or name one in CXX."
+            )
+        record = generate_vulkan()
+        if "missing" in record:
+            self.extensions: list[Extension] = [CPU]
+        (ROOT / GENERATED).mkdir(exist_ok=True)
+        (ROOT / GENERATED / "build.json").write_text(json.dumps(record))
+        super().run()
+        shutil.rmtree(self.build_lib / GENERATED, ignore_errors=True)
+        shutil.copytree(ROOT / GENERATED, self.build_lib / GENERATED)
+
     def build_extension(self, ext: Extension) -> None:
-        if ext is VULKAN:
-            vulkan_build.generate_header(GENERATED)
-            vulkan_build.compile_shaders(ROOT / "flash_ext/vulkan/spirv")
-        shared = self.build_temp
-        self.build_temp = str(Path(shared, ext.name))  # they share sources, under other flags
+        shared: str = self.build_temp
+        self.build_temp: str = str(Path(shared, ext.name))  # they share sources, under other flags
         super().build_extension(ext)
         self.build_temp = shared
 

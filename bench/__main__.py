@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import importlib
 import json
 import statistics
 from collections.abc import Iterable
@@ -10,7 +11,7 @@ from typing import Any
 
 import torch
 
-from bench import attention, features, layer, measure, peers, plots, sweep
+from bench import attention, features, gpu, layer, measure, peers, plots, ring, sweep
 from bench.report import Row, print_table
 
 
@@ -49,6 +50,7 @@ def _parser() -> argparse.ArgumentParser:
 
     shaped = argparse.ArgumentParser(add_help=False, parents=[common])
     shaped.add_argument("--dtype", choices=["float64", "float32", "bfloat16", "float16"])
+    shaped.add_argument("--device", choices=["cpu", "vulkan"])
     shaped.add_argument("--causal", action="store_true", default=None)
     shaped.add_argument("--dropout", type=float)
     shaped.add_argument("--forward-only", action="store_true", default=None)
@@ -73,13 +75,10 @@ def _parser() -> argparse.ArgumentParser:
     for name in ("--compiled", "--ours-only"):
         command.add_argument(name, action="store_true", default=None)
 
-    for name, module in (
-        ("features", features),
-        ("peers", peers),
-        ("sweep", sweep),
-        ("plots", plots),
-    ):
-        command = commands.add_parser(name, parents=[common], help=module.__doc__)
+    for module in (features, peers, sweep, plots, ring, gpu):
+        command = commands.add_parser(
+            module.__name__.removeprefix("bench."), parents=[common], help=module.__doc__
+        )
         command.set_defaults(rows=lambda arguments, module=module: module.rows(arguments))
         module.add_arguments(command)
     return parser
@@ -87,6 +86,8 @@ def _parser() -> argparse.ArgumentParser:
 
 def main() -> None:
     arguments = _parser().parse_args()
+    if getattr(arguments, "device", None) == "vulkan":
+        importlib.import_module("flash_ext.vulkan")
     torch.set_num_threads(arguments.threads)
     machine = measure.machine()
     print(", ".join(f"{name.replace('_', ' ')}: {value}" for name, value in machine.items()))

@@ -34,6 +34,7 @@ class Case:
     layout: str = "contiguous"
     peaked: bool = False  # scores so far apart that most weights underflow
     forward_only: bool = False
+    device: str = "cpu"
 
     def __str__(self) -> str:
         notes = {
@@ -90,7 +91,12 @@ class Workload:
         if case.peaked:
             self.inputs[0] *= 40
         self.out_grad = self._random(case.heads, case.queries, value_width)
-        self.mask = self._mask()
+        mask = self._mask()
+        self.inputs, self.out_grad = (
+            [t.to(case.device) for t in self.inputs],
+            self.out_grad.to(case.device),
+        )
+        self.mask: Any = mask if mask is None else mask.to(case.device)
         self.leaves = [*self.inputs, *([self.mask] if case.mask == "learned" else [])]
         for leaf in self.leaves:
             leaf.requires_grad_(not case.forward_only)
@@ -122,6 +128,30 @@ class Workload:
             attention(*arguments, **options), self.leaves, self.out_grad
         )
 
+    def unfused(self) -> measure.Run:
+        """Attention as two products and a softmax, in the inputs' dtype."""
+        case = self.case
+        above = torch.ones(case.queries, self.keys, dtype=torch.bool).triu(1).to(case.device)
+
+        def attention(
+            query: Tensor, key: Tensor, value: Tensor, mask: Any, *_: Any, **__: Any
+        ) -> Tensor:
+            scores = (query * case.width**-0.5).unflatten(1, (key.shape[1], -1)) @ key[
+                :, :, None
+            ].mT
+            scores = scores.flatten(1, 2)
+            if mask is not None:
+                scores = (
+                    scores.masked_fill(~mask, -torch.inf)
+                    if mask.dtype == torch.bool
+                    else scores + mask
+                )
+            weights = (scores.masked_fill(above, -torch.inf) if case.causal else scores).softmax(-1)
+            weights = torch.nn.functional.dropout(weights, case.dropout)
+            return (weights.unflatten(1, (key.shape[1], -1)) @ value[:, :, None]).flatten(1, 2)
+
+        return self.run(attention)
+
     def useful_flops(self) -> float:
         """Two products forward and five backward, over the scores that are not hidden."""
         case = self.case
@@ -142,6 +172,11 @@ def compare(case: Case, seconds: float, memory: bool = True) -> Row:
         "ours": workload.run(flash_ext.scaled_dot_product_attention),
         "torch": workload.run(torch.nn.functional.scaled_dot_product_attention),
     }
+    if case.device != "cpu":  # where torch's function is ours too
+        return {
+            "case": str(case),
+            **measure.on_vulkan({"ours": runs["ours"], "unfused": workload.unfused()}, seconds),
+        }
     times = measure.interleaved(runs, seconds)
     flops = workload.useful_flops()
     limit = measure.fma_limit(torch.get_num_threads(), case.dtype == "float64")

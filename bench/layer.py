@@ -24,6 +24,7 @@ class Case:
     forward_only: bool = False  # in eval, where torch takes its fast path
     compiled: bool = False
     ours_only: bool = False  # for lengths at which torch runs out of memory
+    device: str = "cpu"
 
     def __str__(self) -> str:
         notes = {
@@ -59,11 +60,13 @@ def step(kind: type[nn.TransformerEncoderLayer], case: Case) -> measure.Run:
     layer = kind(
         *sizes, case.dropout, case.activation, batch_first=True, norm_first=True, dtype=dtype
     )
-    layer.train(not case.forward_only)
-    x, out_grad = torch.randn(2, case.batch, case.tokens, case.width, dtype=dtype)
+    layer.to(case.device).train(not case.forward_only)
+    x, out_grad = torch.randn(2, case.batch, case.tokens, case.width, dtype=dtype).to(case.device)
     mask = None
     if case.causal:
-        mask = nn.Transformer.generate_square_subsequent_mask(case.tokens, dtype=dtype)
+        mask = nn.Transformer.generate_square_subsequent_mask(case.tokens, dtype=dtype).to(
+            case.device
+        )
     call: Callable[..., Tensor] = torch.compile(layer, dynamic=False) if case.compiled else layer
     if case.forward_only:
         return torch.no_grad()(lambda: call(x, mask))
@@ -77,6 +80,8 @@ def compare(case: Case, seconds: float) -> Row:
     runs = {"ours": step(flash_ext.TransformerEncoderLayer, case)}
     if not case.ours_only:
         runs["torch"] = step(nn.TransformerEncoderLayer, case)
+    if case.device != "cpu":
+        return {"case": str(case), **measure.on_vulkan(runs, seconds)}
     times = measure.interleaved(runs, seconds)
     return {
         "case": str(case),

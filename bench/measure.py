@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import gc
+import importlib
 import os
 import platform
 import re
@@ -17,28 +18,49 @@ import torch
 from flash_ext import _C
 
 Run = Callable[[], object]
+Clock = Callable[[Run], float]
 
 
-def _seconds(run: Run, repeats: int) -> float:
+def wall_seconds(run: Run, repeats: int) -> float:
     start = time.perf_counter()
     for _ in range(repeats):
         run()
     return (time.perf_counter() - start) / repeats
 
 
-def interleaved(runs: Mapping[str, Run], seconds: float) -> dict[str, float]:
+def _wall_clock(run: Run) -> Clock:
+    """Repeats a short run until it is long enough to time."""
+    repeats = max(1, int(0.005 / wall_seconds(run, 1)))
+    return functools.partial(wall_seconds, repeats=repeats)
+
+
+def interleaved(
+    runs: Mapping[str, Run], seconds: float, clocks: Mapping[str, Clock] | None = None
+) -> dict[str, float]:
     """The median time of each run. They take turns, so that all see the same machine."""
-    repeats = {}
-    for name, run in runs.items():
+    for run in runs.values():
         run()  # compiles, and fills the allocator
-        repeats[name] = max(1, int(0.005 / _seconds(run, 1)))
+    clocks = clocks or {name: _wall_clock(run) for name, run in runs.items()}
     samples: dict[str, list[float]] = {name: [] for name in runs}
     deadline, rounds = time.perf_counter() + seconds, 0
     while rounds < 3 or time.perf_counter() < deadline:
         for name, run in runs.items():
-            samples[name].append(_seconds(run, repeats[name]))
+            samples[name].append(clocks[name](run))
         rounds += 1
     return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def on_vulkan(runs: Mapping[str, Run], seconds: float) -> dict[str, str | float]:
+    """The columns that compare two runs on the current Vulkan device, by its own clock."""
+    vulkan = importlib.import_module("flash_ext.vulkan")
+    times = interleaved(runs, seconds, dict.fromkeys(runs, vulkan.device_seconds))
+    columns: dict[str, str | float] = {f"{name}_ms": time * 1e3 for name, time in times.items()}
+    columns["ratio"] = list(times.values())[-1] / times["ours"]
+    for name, run in runs.items():
+        vulkan.reset_peak_memory_stats()
+        run()
+        columns[f"{name}_MiB"] = (vulkan.max_memory_allocated() - vulkan.memory_allocated()) / 2**20
+    return {**columns, "device": vulkan.get_device_name()}
 
 
 def _status_mib(field: str) -> float:

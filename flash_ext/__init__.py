@@ -1,6 +1,6 @@
 """Exact, tiled attention for PyTorch, in linear memory."""
 
-from flash_ext import flash_attn, huggingface, reference
+from flash_ext import distributed, flash_attn, huggingface, reference
 from flash_ext.autograd import FlashAttention
 from flash_ext.functional import scaled_dot_product_attention, varlen_attention
 from flash_ext.modules.attention import MultiheadAttention
@@ -8,11 +8,14 @@ from flash_ext.modules.convert import convert
 from flash_ext.modules.encoder import TransformerEncoderLayer
 from flash_ext.override import override_sdpa
 
+__version__ = "0.1.0"
+
 __all__ = [
     "FlashAttention",
     "MultiheadAttention",
     "TransformerEncoderLayer",
     "convert",
+    "distributed",
     "flash_attn",
     "huggingface",
     "override_sdpa",

@@ -69,6 +69,7 @@ def query_blocks(problem: Problem) -> Iterator[Block]:
     """In the order of their rows."""
     for queries, keys in _sequences(problem):
         origin = keys.stop - queries.stop if problem.bottom_right else keys.start - queries.start
+        origin += problem.first_query - problem.first_key
         for rows in pieces(queries, problem.block_queries):
             first, end = keys.start, keys.stop
             if problem.left != UNBOUNDED:

@@ -12,7 +12,9 @@ def align_leading(
     query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Views in which the query has the result's leading shape, and key and value share theirs."""
-    if query.shape[:-2] == key.shape[:-2] == value.shape[:-2]:
+    # Slicing a tuple is several times quicker than slicing a torch.Size.
+    q, k, v = tuple(query.shape)[:-2], tuple(key.shape)[:-2], tuple(value.shape)[:-2]
+    if k == v and (q == k or (enable_gqa and _differ_by_groups(q, k))):
         return query, key, value
     given = query, key, value
     rank = max(tensor.dim() for tensor in given)
@@ -41,6 +43,15 @@ def align_leading(
         result.append(heads)
         shared.append(common)
     return _expand(query, result), _expand(key, shared), _expand(value, shared)
+
+
+def _differ_by_groups(query: tuple[int, ...], key: tuple[int, ...]) -> bool:
+    return (
+        len(query) == len(key)
+        and query[:-1] == key[:-1]
+        and key[-1] > 0
+        and query[-1] % key[-1] == 0
+    )
 
 
 def _expand(tensor: Tensor, leading: list[int]) -> Tensor:

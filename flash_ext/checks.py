@@ -34,13 +34,15 @@ def operands(query: Tensor, key: Tensor, value: Tensor) -> None:
             "query, key and value must share a dtype among float64, float32, bfloat16 and float16, "
             f"but have {dtype}, {key.dtype} and {value.dtype}"
         )
-    same_device("key", key, query)
-    same_device("value", value, query)
-    if query.dim() < 2 or key.dim() < 2 or value.dim() < 2:
+    if not (query.is_cpu and key.is_cpu and value.is_cpu):
+        same_device("key", key, query)
+        same_device("value", value, query)
+    q, k, v = query.shape, key.shape, value.shape
+    if len(q) < 2 or len(k) < 2 or len(v) < 2:
         raise ArgumentError(f"two or more dimensions are needed, but {shapes(query, key, value)}")
-    if query.size(-1) != key.size(-1):
+    if q[-1] != k[-1]:
         raise ArgumentError(f"query and key differ in width: {shapes(query, key, value)}")
-    if key.size(-2) != value.size(-2):
+    if k[-2] != v[-2]:
         raise ArgumentError(f"key and value differ in length: {shapes(query, key, value)}")
 
 
@@ -70,7 +72,12 @@ def mask(name: str, tensor: Tensor, query: Tensor, key: Tensor) -> None:
 
 def number(name: str, value: Any) -> float:
     """A finite number. Like torch, it may come as a tensor of one element that has no gradient."""
-    if isinstance(value, Tensor) and value.numel() == 1 and not value.requires_grad:
+    if (
+        type(value) is not float
+        and isinstance(value, Tensor)
+        and value.numel() == 1
+        and not value.requires_grad
+    ):
         value = value.item()
     if not isinstance(value, (float, numbers.Real, torch.SymFloat)):
         raise ArgumentError(f"{name} must be a number, not {value!r}")
@@ -81,7 +88,8 @@ def number(name: str, value: Any) -> float:
 
 
 def probability(name: str, value: Any) -> float:
-    value = number(name, value)
+    if type(value) is not float:
+        value = number(name, value)
     if not 0 <= value <= 1:
         raise ArgumentError(f"{name} must lie in [0, 1], not {value}")
     return value

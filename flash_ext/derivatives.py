@@ -6,6 +6,7 @@ transforms, as a built-in operator's kernel does, and leaves the other levels to
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -52,10 +53,11 @@ def differentiate(
     """
     schema = operator._schema.arguments
     positions = [i for i, argument in enumerate(schema) if "Tensor" in str(argument.type)]
+    tensors_among = itemgetter(*positions)
     apply_at_this_level = super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
     def kernel(*arguments: Any) -> Any:
-        tensors = [arguments[i] for i in positions]
+        tensors = tensors_among(arguments)
         if forward_ad._current_level >= 0 and _has_tangent(tensors):
             return decomposition(*arguments)
         if not needs_grad(tensors):

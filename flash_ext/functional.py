@@ -133,7 +133,7 @@ def solve(problem: Problem, lse_wanted: bool = False) -> tuple[Tensor, Tensor]:
     return autograd.attend(problem, lse_wanted)
 
 
-def _operands(
+def checked_operands(
     query: Any, key: Any, value: Any, *, enable_gqa: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
     checks.dense_tensor("query", query)
@@ -155,7 +155,7 @@ def dense(
     lse_wanted: bool,
 ) -> tuple[Tensor, Tensor]:
     """Checks and solves a problem with up to two masks. `scalars` come from `scalar_fields`."""
-    query, key, value = _operands(*operands, enable_gqa=enable_gqa)
+    query, key, value = checked_operands(*operands, enable_gqa=enable_gqa)
     checked: list[Any] = [None, None]
     for index, mask in enumerate(masks):
         # Autocast need not copy a float32 mask.
@@ -183,7 +183,7 @@ def packed(
     lse_wanted: bool,
 ) -> tuple[Tensor, Tensor]:
     """The same for packed sequences, whose `operands` are `(..., tokens, width)`."""
-    query, key, value = _operands(*operands, enable_gqa=enable_gqa)
+    query, key, value = checked_operands(*operands, enable_gqa=enable_gqa)
     cu_seq_q, cu_seq_k = checks.offsets("cu_seq_q", cu_seq_q), checks.offsets("cu_seq_k", cu_seq_k)
     if len(cu_seq_q) != len(cu_seq_k):
         raise ArgumentError(

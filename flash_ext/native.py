@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections.abc import Iterable
 
 import torch  # also loads the libraries that the extension links to
 from torch import Tensor
@@ -12,10 +13,16 @@ load_error: str | None = None
 """Why the extension is missing, or None if it loaded."""
 
 
-def serves(tensor: Tensor) -> bool:
-    """Whether our kernels take this tensor. Wrapper subclasses know only torch's own operators."""
-    dense = not tensor.is_nested and not hasattr(tensor, "__tensor_flatten__")
-    return dense and (load_error is None if tensor.is_cpu else tensor.device.type == "vulkan")
+def serves(tensors: Iterable[Tensor | None]) -> bool:
+    """Whether our kernels take these. Wrapper subclasses know only torch's own operators."""
+    for tensor in tensors:
+        if tensor is None:
+            continue
+        if tensor.is_nested or hasattr(tensor, "__tensor_flatten__"):
+            return False
+        if load_error is not None if tensor.is_cpu else tensor.device.type != "vulkan":
+            return False
+    return True
 
 
 def _force_isa() -> None:

@@ -38,6 +38,8 @@ def scalar_fields(
         left,
         0 if checks.flag("is_causal", is_causal) else right,
         align == "bottom_right",
+        0,
+        0,
         False,
         *((0, 0) if block_size is None else _block_size(block_size)),
     )

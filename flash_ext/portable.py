@@ -164,7 +164,8 @@ class QueryBlock:
     def _drop(self, tile: Tensor, keys: range) -> Tensor:
         if self._problem.dropout_p == 0:
             return tile
-        keep = self._bits.keep(self._indices(self._block.rows)[:, None], self._indices(keys))
+        rows = self._indices(self._block.rows)[:, None] + self._problem.first_query
+        keep = self._bits.keep(rows, self._indices(keys) + self._problem.first_key)
         return tile * keep * dropout_bits.gain(self._problem.dropout_p)
 
 

@@ -37,6 +37,9 @@ class Problem(NamedTuple):
     left: int = UNBOUNDED
     right: int = UNBOUNDED
     bottom_right: bool = False
+    # Where the first query and key stand in a longer sequence, for positions and dropout bits.
+    first_query: int = 0
+    first_key: int = 0
     # Whether True in a boolean mask blocks, as in the modules, or keeps, as in SDPA.
     true_blocks: bool = False
     # 0 leaves the choice to the kernel.

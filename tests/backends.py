@@ -53,13 +53,17 @@ def use_backend(name):
 
 def uses_matrix_units(device, dtype):
     if device.type != "vulkan":
-        return False
+        return dtype == torch.bfloat16 and _C.selected_isa() == "avx512_bf16"
     limits = vulkan.get_device_properties().limits
-    return {torch.float16: limits.float16_matrix, torch.bfloat16: limits.bfloat16_matrix}.get(dtype) is not None
+    return {torch.float16: limits.float16_matrix, torch.bfloat16: limits.bfloat16_matrix}.get(
+        dtype
+    ) is not None
 
 
 def shader_runs():
-    return collections.Counter(vulkan.runtime._vulkan.dispatch_counts(0) if vulkan.is_available() else {})
+    return collections.Counter(
+        vulkan.runtime._vulkan.dispatch_counts(0) if vulkan.is_available() else {}
+    )
 
 
 def kernel_work():

@@ -23,7 +23,9 @@ settings.load_profile("project")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("vulkan") and not vulkan.is_available():
         # CI must not pass by skipping.
-        (pytest.fail if os.environ.get("FLASH_EXT_REQUIRE_VULKAN") else pytest.skip)(vulkan.why_unavailable())
+        (pytest.fail if os.environ.get("FLASH_EXT_REQUIRE_VULKAN") else pytest.skip)(
+            vulkan.why_unavailable()
+        )
 
 
 @pytest.fixture(autouse=True)

@@ -107,7 +107,9 @@ def check(device, query, key, value, function=None, definition=None, block_size=
         if query.dtype == torch.float64 and result.dtype != torch.float64:
             math[label] = exact[label]  # the gradient of a float32 mask
         cancels = label not in ("out", "lse", "gradient of value")
-        assert_accurate(label, result, exact[label], math.get(label), size if cancels else 1.0, factors)
+        assert_accurate(
+            label, result, exact[label], math.get(label), size if cancels else 1.0, factors
+        )
     return ours
 
 

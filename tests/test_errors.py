@@ -37,7 +37,7 @@ X = torch.zeros(2, 4, 5, 8)
         ({"attn_mask": True}, "attn_mask must be a tensor, not bool"),
         ({"dropout_p": 1.5}, r"dropout_p must lie in \[0, 1\], not 1.5"),
         ({"dropout_p": -0.1}, "dropout_p .* not -0.1"),
-        ({"dropout_p": torch.nan}, "dropout_p must be finite, not nan"),
+        ({"dropout_p": torch.nan}, "dropout_p must .* not nan"),
         ({"scale": "1"}, "scale must be a number, not '1'"),
         ({"scale": torch.ones((), requires_grad=True)}, "scale must be a number"),
         ({"is_causal": "no"}, "is_causal must be a bool, not 'no'"),

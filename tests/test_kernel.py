@@ -98,6 +98,12 @@ def test_concurrent_calls_agree_with_a_lone_one():
             torch.testing.assert_close(result, run(0), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_bfloat16_is_multiplied_in_pairs_where_the_processor_can(dtype):
+    calls = counted(_C.paired_calls, lambda: check(CPU, *operands((), 33, 35, 7, dtype=dtype)))
+    assert calls == 2 * (dtype == torch.bfloat16 and _C.selected_isa() == "avx512_bf16")
+
+
 def test_the_callers_floating_point_mode_is_restored():
     attention(*operands((), 8, 8, 8))
     assert (torch.tensor(1e-30) * 1e-10).item() > 0

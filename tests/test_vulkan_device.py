@@ -22,11 +22,16 @@ class Model(nn.Module):
     def __init__(self, width=16):
         super().__init__()
         self.embedding, self.head = nn.Embedding(11, width), nn.Linear(width, 11)
-        self.layer = flash_ext.TransformerEncoderLayer(width, 2, width, batch_first=True, norm_first=True)
+        self.layer = flash_ext.TransformerEncoderLayer(
+            width, 2, width, batch_first=True, norm_first=True
+        )
         self.head.weight = self.embedding.weight
 
     def forward(self, tokens):
-        return F.cross_entropy(self.head(self.layer(self.embedding(tokens), is_causal=True)).flatten(0, 1), tokens.flatten())
+        return F.cross_entropy(
+            self.head(self.layer(self.embedding(tokens), is_causal=True)).flatten(0, 1),
+            tokens.flatten(),
+        )
 
 
 def training(device, tokens=12):
@@ -86,7 +91,12 @@ def test_barriers_stand_only_at_dependencies():
 def test_printing_and_reading():
     x, fallbacks = torch.tensor([[1.5, -2.0]], device="vulkan"), vulkan.fallback_counts()
     assert repr(x) == "tensor([[ 1.5000, -2.0000]], device='vulkan:0')"
-    assert (x[0, 1].item(), x.tolist(), f"{x.sum():.1f}", bool(x[0, 0] > 1)) == (-2.0, [[1.5, -2.0]], "-0.5", True)
+    assert (x[0, 1].item(), x.tolist(), f"{x.sum():.1f}", bool(x[0, 0] > 1)) == (
+        -2.0,
+        [[1.5, -2.0]],
+        "-0.5",
+        True,
+    )
     assert vulkan.fallback_counts() == fallbacks
 
 
@@ -97,10 +107,16 @@ def test_moving_a_model_keeps_parameters_and_ties():
     for device in (GPU, torch.device("cpu")):
         model.to(device)
         assert model.head.weight is model.embedding.weight
-        assert all(a is b and a.device == a.grad.device == device for a, b in zip(parameters, model.parameters(), strict=True))
+        assert all(
+            a is b and a.device == a.grad.device == device
+            for a, b in zip(parameters, model.parameters(), strict=True)
+        )
 
 
-@pytest.mark.parametrize(("source", "location", "target"), [("vulkan", None, GPU), ("vulkan", "cpu", "cpu"), ("cpu", "vulkan", GPU)])
+@pytest.mark.parametrize(
+    ("source", "location", "target"),
+    [("vulkan", None, GPU), ("vulkan", "cpu", "cpu"), ("cpu", "vulkan", GPU)],
+)
 def test_save_and_load(source, location, target):
     model, file = Model(), io.BytesIO()
     expected = copy.deepcopy(model.state_dict())
@@ -142,7 +158,10 @@ def test_a_tensor_larger_than_the_storage_range():
     assert x[-1].add_(1).sum().item() == 500_500
     assert x.cpu()[-2:, -1].tolist() == [999, 1000]
     cache = x[::1000, :8]
-    torch.testing.assert_close(flash_ext.scaled_dot_product_attention(cache, cache, cache).cpu(), flash_ext.reference.attention(*[cache.cpu()] * 3))
+    torch.testing.assert_close(
+        flash_ext.scaled_dot_product_attention(cache, cache, cache).cpu(),
+        flash_ext.reference.attention(*[cache.cpu()] * 3),
+    )
 
 
 def test_threads_share_a_device():
@@ -155,13 +174,25 @@ def test_threads_share_a_device():
         assert list(pool.map(work, range(40))) == [100 * seed for seed in range(40)]
 
 
-@pytest.mark.parametrize("call", [torch.add, torch.mm, torch.atan2, lambda a, b: torch.cat([a, b]), lambda a, b: F.layer_norm(a, (2,), b[0]), lambda a, b: F.embedding(b.long(), a)])
+@pytest.mark.parametrize(
+    "call",
+    [
+        torch.add,
+        torch.mm,
+        torch.atan2,
+        lambda a, b: torch.cat([a, b]),
+        lambda a, b: F.layer_norm(a, (2,), b[0]),
+        lambda a, b: F.embedding(b.long(), a),
+    ],
+)
 def test_mixed_devices(call):
     with pytest.raises(RuntimeError, match=r"(?s)(?=.*vulkan:0)(?=.*cpu)"):
         call(torch.ones(2, 2, device=GPU), torch.ones(2, 2))
 
 
-@pytest.mark.parametrize("call", [lambda x, i: F.embedding(i, x), lambda x, i: F.cross_entropy(x, i)])
+@pytest.mark.parametrize(
+    "call", [lambda x, i: F.embedding(i, x), lambda x, i: F.cross_entropy(x, i)]
+)
 @pytest.mark.parametrize("bad", [2, -1])
 def test_an_index_out_of_range(call, bad):
     x = torch.ones(2, 2, device=GPU)

@@ -11,7 +11,12 @@ from flash_ext import vulkan
 
 pytestmark = pytest.mark.vulkan
 GPU = torch.device("vulkan:0")
-TOLERANCES = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+TOLERANCES = {
+    torch.float64: 1e-12,
+    torch.float32: 1e-5,
+    torch.float16: 2e-3,
+    torch.bfloat16: 1.6e-2,
+}
 
 
 @pytest.fixture
@@ -28,7 +33,9 @@ def labels(x, classes):
 # Functions of x (5, 3, 8) and y (3, 8).
 PRIMITIVES = {
     "arithmetic": lambda x, y: torch.add(x, y, alpha=2) * 3 - x / (y.abs() + 1) + (1 - y),
-    "composite": lambda x, y: x.addcmul(y, x, value=0.5).addcdiv(y, x * x + 1, value=2).lerp(y, 0.7),
+    "composite": lambda x, y: (
+        x.addcmul(y, x, value=0.5).addcdiv(y, x * x + 1, value=2).lerp(y, 0.7)
+    ),
     "powers": lambda x, y: x**2 + y**3 + (x.abs() + 1) ** -1.7,
     "roots": lambda x, y: (x * x + 1).sqrt() + (y * y + 1).rsqrt() + (x * x + 2).reciprocal(),
     "exp and log": lambda x, y: (-x).exp() + (y * y + 0.1).log(),
@@ -42,7 +49,9 @@ PRIMITIVES = {
     "sums": lambda x, y: x.sum((0, 2), keepdim=True) + x.mean(1, keepdim=True) + y.sum(),
     "norms": lambda x, y: torch.linalg.vector_norm(x, dim=-1) + torch.linalg.vector_norm(y, 1),
     "views": lambda x, y: x.transpose(0, 2)[1:, :, ::2].reshape(-1, 3)[:, 1] * y[0, 0],
-    "cat": lambda x, y: torch.cat([x, y[None]]) + torch.cat([y[:, :3], y[:, 3:]], 1) + torch.stack([y] * 6),
+    "cat": lambda x, y: (
+        torch.cat([x, y[None]]) + torch.cat([y[:, :3], y[:, 3:]], 1) + torch.stack([y] * 6)
+    ),
     "matmul": lambda x, y: x @ y.T,
     "batched matmul": lambda x, y: torch.baddbmm(y[:, :3], x, x.mT, beta=0.5, alpha=2),
     "linear": lambda x, y: F.linear(x, y, y[:, 0]),
@@ -51,8 +60,12 @@ PRIMITIVES = {
     "layer norm": lambda x, y: F.layer_norm(x, (8,), y[0], y[1]),
     "bare layer norm": lambda x, y: F.layer_norm(x, (3, 8)),
     "embedding": lambda x, y: F.embedding(labels(x.flatten(), 3).view(4, -1), y, padding_idx=None),
-    "cross-entropy": lambda x, y: F.cross_entropy(x.flatten(0, 1), labels(x.flatten(0, 1), 8), ignore_index=7),
-    "weighted cross-entropy": lambda x, y: F.cross_entropy(x[:, 0], labels(x, 8), torch.linspace(1, 2, 8).to(x), reduction="none"),
+    "cross-entropy": lambda x, y: F.cross_entropy(
+        x.flatten(0, 1), labels(x.flatten(0, 1), 8), ignore_index=7
+    ),
+    "weighted cross-entropy": lambda x, y: F.cross_entropy(
+        x[:, 0], labels(x, 8), torch.linspace(1, 2, 8).to(x), reduction="none"
+    ),
     "mean squared error": lambda x, y: F.mse_loss(x[0], y) + F.mse_loss(x[1], y, reduction="none"),
 }
 
@@ -61,16 +74,29 @@ PRIMITIVES = {
 @pytest.mark.parametrize("name", PRIMITIVES)
 @pytest.mark.parametrize("dtype", TOLERANCES)
 def test_values_and_gradients(name, dtype):
-    arguments = {"x": torch.randn(5, 3, 8).to(dtype).requires_grad_(), "y": torch.randn(3, 8).to(dtype).requires_grad_()}
+    arguments = {
+        "x": torch.randn(5, 3, 8).to(dtype).requires_grad_(),
+        "y": torch.randn(3, 8).to(dtype).requires_grad_(),
+    }
     ours = evaluate(PRIMITIVES[name], arguments, lambda t: moved(t, GPU))
-    for label, exact in evaluate(PRIMITIVES[name], arguments, lambda t: t.detach().double()).items():
+    for label, exact in evaluate(
+        PRIMITIVES[name], arguments, lambda t: t.detach().double()
+    ).items():
         assert ours[label].dtype == dtype
-        torch.testing.assert_close(ours[label].double(), exact, rtol=0, atol=TOLERANCES[dtype] * max(1, exact.abs().max().item()))
+        torch.testing.assert_close(
+            ours[label].double(),
+            exact,
+            rtol=0,
+            atol=TOLERANCES[dtype] * max(1, exact.abs().max().item()),
+        )
 
 
 @pytest.mark.parametrize("name", PRIMITIVES)
 def test_gradcheck(name):
-    inputs = [torch.randn(shape, dtype=torch.float64).to(GPU).requires_grad_() for shape in ((5, 3, 8), (3, 8))]
+    inputs = [
+        torch.randn(shape, dtype=torch.float64).to(GPU).requires_grad_()
+        for shape in ((5, 3, 8), (3, 8))
+    ]
     assert torch.autograd.gradcheck(PRIMITIVES[name], inputs, fast_mode=True)
 
 
@@ -80,16 +106,34 @@ def agree(function, *inputs, **tolerance):
     torch.testing.assert_close(ours.cpu(), function(*inputs), equal_nan=True, **tolerance)
 
 
-SPECIAL = [0.0, -0.0, 1e-30, -1.0, 0.5, 3.0, 100.0, -100.0, 1e30, -1e30, torch.inf, -torch.inf, torch.nan]
+SPECIAL = [
+    0.0,
+    -0.0,
+    1e-30,
+    -1.0,
+    0.5,
+    3.0,
+    100.0,
+    -100.0,
+    1e30,
+    -1e30,
+    torch.inf,
+    -torch.inf,
+    torch.nan,
+]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize("name", ["exp", "log", "sqrt", "tanh", "sigmoid", "relu", "abs", "sign", "isnan", "reciprocal"])
+@pytest.mark.parametrize(
+    "name", ["exp", "log", "sqrt", "tanh", "sigmoid", "relu", "abs", "sign", "isnan", "reciprocal"]
+)
 def test_special_values(name, dtype):
     agree(getattr(torch, name), torch.tensor(SPECIAL, dtype=dtype))
 
 
-@pytest.mark.parametrize("name", ["maximum", "minimum", "eq", "ne", "lt", "ge", "logical_and", "mul"])
+@pytest.mark.parametrize(
+    "name", ["maximum", "minimum", "eq", "ne", "lt", "ge", "logical_and", "mul"]
+)
 def test_pairs_of_special_values(name):
     agree(getattr(torch, name), torch.tensor(SPECIAL)[:, None], torch.tensor(SPECIAL))
 
@@ -103,7 +147,14 @@ def test_conversions_and_promotion(dtype):
     x = (torch.rand(4, 6) * 100).to(dtype)
     for other in DTYPES:
         agree(lambda x, other=other: x.T.to(other), x, rtol=0, atol=0)
-    for function in (lambda x: x + x, lambda x: x * 2.5, lambda x: x / 4, lambda x: x > 50.5, lambda x: x.sum(0), lambda x: x.clone().fill_(3)):
+    for function in (
+        lambda x: x + x,
+        lambda x: x * 2.5,
+        lambda x: x / 4,
+        lambda x: x > 50.5,
+        lambda x: x.sum(0),
+        lambda x: x.clone().fill_(3),
+    ):
         agree(function, x)
 
 
@@ -122,7 +173,9 @@ def test_strided_copies_sums_and_products(data):
     agree(lambda x: x.sum(list(dims), keep), x)
     rows, depth, cols = (draw(st.integers(0, 70)) for _ in range(3))
     left, right = (
-        torch.randint(-3, 3, (2, a, b)).float() if draw(st.booleans()) else torch.randint(-3, 3, (2, b, a)).float().mT
+        torch.randint(-3, 3, (2, a, b)).float()
+        if draw(st.booleans())
+        else torch.randint(-3, 3, (2, b, a)).float().mT
         for a, b in ((rows, depth), (depth, cols))
     )
     agree(torch.bmm, left, right)
@@ -137,7 +190,11 @@ def test_long_loops():
     agree(lambda x: x.sum(1) + x.view(-1, 3).sum(0) + x.amax(), x)
     agree(lambda x: x.softmax(1), x, rtol=1e-3, atol=0)
     index = torch.randint(0, 3, (9000,))
-    agree(lambda g, i: torch.ops.aten.embedding_dense_backward(g, i, 4, 1, False), x[:, :9000].T, index)
+    agree(
+        lambda g, i: torch.ops.aten.embedding_dense_backward(g, i, 4, 1, False),
+        x[:, :9000].T,
+        index,
+    )
 
 
 @pytest.mark.usefixtures("_no_fallback")
@@ -185,7 +242,9 @@ def test_optimizers_and_clipping(kind, options, foreach):
     results = []
     for device in (GPU, "cpu"):
         torch.manual_seed(0)
-        parameters = [torch.randn(size, device=device, requires_grad=True) for size in [40_000, *range(70)]]
+        parameters = [
+            torch.randn(size, device=device, requires_grad=True) for size in [40_000, *range(70)]
+        ]
         optimizer = kind(parameters, lr=0.1, foreach=foreach, **options)
         for _ in range(3):
             for parameter in parameters:

@@ -11,7 +11,12 @@ from pathlib import Path
 
 SHADERS = Path(__file__).resolve().parent.parent / "csrc/vulkan/shaders"
 
-EXTENSIONS = ["KHR_cooperative_matrix", "KHR_shader_bfloat16", "NV_shader_sm_builtins", "AMD_shader_core_properties2"]
+EXTENSIONS = [
+    "KHR_cooperative_matrix",
+    "KHR_shader_bfloat16",
+    "NV_shader_sm_builtins",
+    "AMD_shader_core_properties2",
+]
 
 FLAVOURS = {
     "float32": ["-DFLOAT32"],
@@ -56,7 +61,12 @@ def generate_header(folder: Path) -> None:
         apiname="vulkan",
         addExtensions=extensions,
         emitExtensions=extensions,
-        prefixText=["#include <stddef.h>", "#include <stdint.h>", "#define VKAPI_PTR", "#define VK_NO_PROTOTYPES"],
+        prefixText=[
+            "#include <stddef.h>",
+            "#include <stdint.h>",
+            "#define VKAPI_PTR",
+            "#define VK_NO_PROTOTYPES",
+        ],
         protectProto="#ifndef",
         protectProtoStr="VK_NO_PROTOTYPES",
         apientryp="VKAPI_PTR *",
@@ -90,18 +100,27 @@ def specialise_matrix_shapes(code: bytes) -> bytes:
     integers = [c for c in of_kind(_OP_SPEC_CONSTANT) if c[2] in by_number.values()]
     for constant in integers:
         instructions.remove(constant)
-        declares_type = (i for i, other in enumerate(instructions) if other[0] & 0xFFFF == _OP_INT_TYPE and other[1] == constant[1])
+        declares_type = (
+            i
+            for i, other in enumerate(instructions)
+            if other[0] & 0xFFFF == _OP_INT_TYPE and other[1] == constant[1]
+        )
         instructions.insert(next(declares_type) + 1, constant)
     return b"".join(part.tobytes() for part in [words[:_HEADER_WORDS], *instructions])
 
 
 def _compile(compiler: Path, module: str, flavour: str, target: Path) -> None:
     # The packaged compiler has no optimiser; drivers optimise after specialisation anyway.
-    flags = ["-target", "spirv", "-profile", "spirv_1_6", "-O0", "-fvk-use-scalar-layout"]
+    # From SPIR-V 1.4 on it copies structures with OpCopyLogical, which Mesa 22 rejects.
+    version = "spirv_1_6" if flavour.endswith("matrix") else "spirv_1_3"
+    flags = ["-target", "spirv", "-profile", version, "-O0", "-fvk-use-scalar-layout"]
     # 41012 lists the capabilities used, and 41017 objects to functions that a shader never calls.
     flags += ["-warnings-disable", "41012,41017", "-warnings-as-errors", "all"]
     unfinished = target.with_suffix(".tmp")
-    subprocess.run([compiler, SHADERS / f"{module}.slang", *FLAVOURS[flavour], *flags, "-o", unfinished], check=True)
+    subprocess.run(
+        [compiler, SHADERS / f"{module}.slang", *FLAVOURS[flavour], *flags, "-o", unfinished],
+        check=True,
+    )
     code = unfinished.read_bytes()
     target.write_bytes(specialise_matrix_shapes(code) if flavour.endswith("matrix") else code)
     unfinished.unlink()
@@ -109,7 +128,13 @@ def _compile(compiler: Path, module: str, flavour: str, target: Path) -> None:
 
 def compile_shaders(folder: Path) -> None:
     compiler = _package_folder("slangtorch") / "bin/slangc"
-    newest = max(path.stat().st_mtime for path in [Path(__file__), *SHADERS.rglob("*")])
+    try:
+        subprocess.run([compiler, "-v"], check=True, capture_output=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise ToolMissingError(
+            f"the shader compiler did not run when flash_ext was built ({error})"
+        ) from error
+    newest = max(path.stat().st_mtime for path in [Path(__file__), *SHADERS.rglob("*.*")])
     folder.mkdir(parents=True, exist_ok=True)
     jobs = [(m, f, folder / f"{m}.{f}.spv") for m, flavours in MODULES.items() for f in flavours]
     stale = [job for job in jobs if not job[2].exists() or job[2].stat().st_mtime < newest]

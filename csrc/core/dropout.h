@@ -77,6 +77,7 @@ struct Dropout {
   double probability = 0;
   Operand seed;  // one per `heads_per_seed` consecutive heads
   Index heads_per_seed = 1;
+  Index first_row = 0, first_column = 0;  // the coordinates of a shard's corner
 
   explicit operator bool() const { return probability > 0; }
   // The factor on kept elements. At probability 1 it also removes what the threshold lets through.

@@ -34,7 +34,7 @@ struct Sequence {
 
   Sequence(Range queries, Range keys, Band window, bool bottom_right)
       : queries(queries), keys(keys), band(window) {
-    band.origin = bottom_right ? keys.end - queries.end : keys.begin - queries.begin;
+    band.origin += bottom_right ? keys.end - queries.end : keys.begin - queries.begin;
   }
 
   Range keys_seen_by(Range some) const { return band.seen_by_any(some).clipped(keys); }

@@ -41,21 +41,24 @@ class ChainedSum {
   RowBuffer<T> buffers_;
 };
 
-template <class T>
-class Backward : public Worker<T> {
-  using Worker<T>::problem_, Worker<T>::block_, Worker<T>::dropout_, Worker<T>::scores_;
+template <class Products>
+class Backward : public Worker<Products> {
+  using T = typename Products::T;
+  using Base = Worker<Products>;
+  using Base::problem_, Base::block_, Base::products_, Base::dropout_, Base::scores_, Base::keys_,
+      Base::values_;
 
  public:
   Backward(const Problem& problem, const Gradients& gradients, BackwardSchedule& schedule,
            const ChainedSum<T>& key_sum, const ChainedSum<T>& value_sum)
-      : Worker<T>(problem, schedule.block()),
+      : Base(problem, schedule.block()),
         gradients_(gradients),
         schedule_(schedule),
         key_sum_(key_sum),
         value_sum_(value_sum),
         out_grads_(block_.queries, problem.value_width()),
-        query_buffer_(block_.queries, problem.key_width()),
-        out_grad_buffer_(block_.queries, problem.value_width()),
+        query_rows_(block_.queries, problem.key_width()),
+        out_grad_rows_(block_.queries, problem.value_width()),
         score_grads_(block_.keys, std::min(block_.queries, kPanel)),
         cap_slopes_(problem.softcap ? block_.keys : 0, std::min(block_.queries, kPanel)),
         query_grad_(block_.queries, problem.key_width()),
@@ -78,13 +81,14 @@ class Backward : public Worker<T> {
     const Range range = writes_all ? task.sequence->keys : task.keys;
     for (Index j = range.begin; j < range.end; j += block_.keys) {
       const Range keys = range.piece(j, block_.keys);
-      const std::span<Tile> tiles = this->start_keys(classifier, keys);
+      const std::span<Tile> tiles = this->start_keys(classifier, keys, kForBoth, kForScores);
       if (tiles.empty() && !writes_all) continue;
+      prefetch_beyond(index, keys, keys.end == range.end);
       key_grad_.clear(keys.size());
       value_grad_.clear(keys.size());
       bias_grads_.start(task.queries, keys);
       for (const Tile& tile : tiles) {
-        add_tile(tile, tile.queries.begin - task.queries.begin, tile.keys.begin - j);
+        add_tile(tile, tile.keys.begin - j);
       }
 
       schedule_.await_turn(index, keys.end);
@@ -101,56 +105,67 @@ class Backward : public Worker<T> {
   }
 
  private:
-  // The tile's corner is query i and key j of their blocks.
-  void add_tile(const Tile& tile, Index i, Index j) {
-    const Index queries = tile.queries.size(), keys = tile.keys.size();
-    const Index key_width = problem_.key_width(), value_width = problem_.value_width();
+  // The tile's first key is row j of the gradients' blocks.
+  void add_tile(const Tile& tile, Index j) {
+    const Range queries = this->queries_of(tile), keys = this->keys_of(tile);
+    const Index i = queries.begin, key_width = problem_.key_width(),
+                value_width = problem_.value_width();
     this->compute_scores(tile, cap_slopes_);
-    out_grads_.multiply(this->values_of(tile), tile, score_grads_);
+    products_.scores(values_, keys, out_grads_, queries, score_grads_);
     dropout_.with_policy(tile, [&](auto keep) {
       softmax_gradient<T>(tile, scores_, score_grads_, &max_[i], &inverse_sum_[i], &delta_[i],
                           keep);
     });
     bias_grads_.collect(tile, score_grads_);
     if (problem_.softcap) softcap_gradient<T>(tile, cap_slopes_, score_grads_);
-    product(as_is<T>(scores_), out_grad_rows_.from(i), {keys, value_width, queries},
-            add_to(value_grad_.from(j)));
-    product(as_is<T>(score_grads_), query_rows_.from(i), {keys, key_width, queries},
-            add_to(key_grad_.from(j)));
-    product(transposed<T>(score_grads_), this->keys_of(tile), {queries, key_width, keys},
-            add_to(query_grad_.from(i)));
+    products_.sum_over_queries(scores_, keys.size(), out_grad_rows_, queries, value_width,
+                               add_to(value_grad_.from(j)));
+    products_.sum_over_queries(score_grads_, keys.size(), query_rows_, queries, key_width,
+                               add_to(key_grad_.from(j)));
+    products_.sum_over_keys(score_grads_, queries.size(), keys_, keys, key_width,
+                            add_to(query_grad_.from(i)), false);
+  }
+
+  // What the end of a block of keys writes, and after the last what the likely next task reads.
+  void prefetch_beyond(Index index, Range keys, bool is_last) {
+    const Task& task = schedule_.task(index);
+    for (const Operand* operand : {&gradients_.key, &gradients_.value})
+      this->prefetch(*operand, task, keys);
+    if (!is_last) return;
+    this->prefetch(gradients_.query, task, task.queries);
+    if (index + 1 == schedule_.tasks()) return;
+    const Task& next = schedule_.task(index + 1);
+    for (const Operand* operand : {&problem_.query, &gradients_.out, &problem_.out})
+      this->prefetch(*operand, next, next.queries);
+    this->prefetch_keys(next, next.keys.begin);
   }
 
   void load_queries(const Task& task) {
-    const Matrix out_grad = gradients_.out.at(task.head);
+    const Matrix out_grad = gradients_.out.at(task.head).block(task.queries);
     const bool reused = task.keys.size() > kCell;
     this->start_task(task);
-    out_grads_.pack(out_grad, task, problem_.dropout.gain());
-    query_rows_ = stage<T>(problem_.query.at(task.head).block(task.queries), query_buffer_, reused);
-    out_grad_rows_ = stage<T>(out_grad.block(task.queries), out_grad_buffer_, reused);
+    out_grads_.pack(out_grad, problem_.dropout.gain(), task.sequence->queries.size());
+    query_rows_.stage(problem_.query.at(task.head).block(task.queries), kForSums, reused);
+    out_grad_rows_.stage(out_grad, kForSums, reused);
     query_grad_.clear(task.queries.size());
-    load_statistics(task);
+    load_statistics(task, out_grad);
     include_lse_and_sinks(task);
   }
 
   // delta = sum(P * dP) equals dO . O, which needs no pass over the keys.
-  void load_statistics(const Task& task) {
+  void load_statistics(const Task& task, const Matrix& out_grad) {
     const Matrix state = problem_.state.at(task.head).block(task.queries);
     const Matrix out = problem_.keeps_result()
                            ? state.block({0, state.rows}, {kStateResult, state.cols})
                            : problem_.out.at(task.head).block(task.queries);
-    with_number_type<T>(out.dtype, [&]<class Stored>() {
-      for (Index i = 0; i < out.rows; ++i) {
-        Vec<T> dot{};
-        for (Index d = 0; d < out.cols; d += kLanes<T>) {
-          dot += load(out_grad_rows_[i] + d) *
-                 load_as<T>(out.row<Stored>(i) + d * out.col_stride, out.cols - d, out.col_stride);
-        }
-        delta_[i] = sum_lanes<T>(dot);
-        max_[i] = state.row<T>(i)[kStateMax * state.col_stride];
-        inverse_sum_[i] = normaliser(state.row<T>(i)[kStateSum * state.col_stride]);
-      }
+    with_number_type<T>(out_grad.dtype, [&]<class Stored>() {
+      problem_.keeps_result() ? row_dots<T, Stored, T>(out_grad, out, delta_.data())
+                              : row_dots<T, Stored, Stored>(out_grad, out, delta_.data());
     });
+    for (Index i = 0; i < out.rows; ++i) {
+      max_[i] = state.row<T>(i)[kStateMax * state.col_stride];
+      inverse_sum_[i] = normaliser(state.row<T>(i)[kStateSum * state.col_stride]);
+    }
     for (Index i = out.rows; i % kLanes<T> != 0; ++i) max_[i] = inverse_sum_[i] = delta_[i] = 0;
   }
 
@@ -170,20 +185,21 @@ class Backward : public Worker<T> {
   const Gradients& gradients_;
   BackwardSchedule& schedule_;
   const ChainedSum<T>&key_sum_, &value_sum_;
-  QueryBlock<T> out_grads_;
-  RowBuffer<T> query_buffer_, out_grad_buffer_, score_grads_, cap_slopes_;
+  typename Products::QueryBlock out_grads_;
+  typename Products::Block query_rows_, out_grad_rows_;
+  RowBuffer<T> score_grads_, cap_slopes_;
   RowBuffer<T> query_grad_, key_grad_, value_grad_;
   BiasGradients<T> bias_grads_;
   Scratch<T> max_, inverse_sum_, delta_, lse_grad_, sink_grad_;
-  Rows<T> query_rows_, out_grad_rows_;
 };
 
-template <class T>
+template <class Products, class T = typename Products::T>
 void backward(const Problem& problem, const Gradients& gradients, const Threads& threads) {
-  BackwardSchedule schedule(problem, gradients, threads, {tune("BQ", 256), tune("BK", 96)});
+  BackwardSchedule schedule(problem, gradients, threads, kKeysPerBlock);
   const ChainedSum<T> key_sum(gradients.key, schedule);
   const ChainedSum<T> value_sum(gradients.value, schedule);
-  run_tasks<Backward<T>>(schedule, threads, problem, gradients, schedule, key_sum, value_sum);
+  run_tasks<Backward<Products>>(schedule, threads, problem, gradients, schedule, key_sum,
+                                value_sum);
 }
 
 }  // namespace

@@ -74,14 +74,15 @@ class WeightDropout {
 
   void start_head(Index head) { bits_ = dropout_.bits(head); }
   void start_keys(Range keys) {
-    if (dropout_) columns_.compute(bits_, keys);
+    if (dropout_) columns_.compute(bits_, keys.shifted(dropout_.first_column));
   }
 
   // Calls `body` with the tile's policy.
   template <class Body>
   FLASH_INLINE void with_policy(const Tile& tile, Body body) const {
     if (!dropout_) return body(KeepAll<T>{});
-    body(KeepSome<T>{bits_, tile.queries.begin, columns_.from(tile.keys.begin)});
+    body(KeepSome<T>{bits_, dropout_.first_row + tile.queries.begin,
+                     columns_.from(dropout_.first_column + tile.keys.begin)});
   }
 
  private:

@@ -36,14 +36,17 @@ class RunningBuffer {
   Scratch<T> statistics_;
 };
 
-template <class T>
-class Forward : public Worker<T> {
-  using Worker<T>::problem_, Worker<T>::block_, Worker<T>::dropout_, Worker<T>::scores_;
+template <class Products>
+class Forward : public Worker<Products> {
+  using T = typename Products::T;
+  using Base = Worker<Products>;
+  using Base::problem_, Base::block_, Base::products_, Base::dropout_, Base::scores_, Base::keys_,
+      Base::values_;
 
  public:
   // `splits` has room for every task's sums if the keys are split.
   Forward(const Problem& problem, ForwardSchedule& schedule, const RunningBuffer<T>& splits)
-      : Worker<T>(problem, schedule.block()),
+      : Base(problem, schedule.block()),
         schedule_(schedule),
         splits_(splits),
         own_(schedule.splits() == 1, problem, block_) {}
@@ -52,10 +55,10 @@ class Forward : public Worker<T> {
     const ForwardTask task = schedule_.task(index);
     const Index splits = schedule_.splits(), first = task.block * splits;
     if (splits == 1) {
-      attend(task, own_[0]);
+      attend(index, task, own_[0]);
       return write_results(task, own_[0]);
     }
-    attend(task, splits_[first + task.split]);
+    attend(index, task, splits_[first + task.split]);
     if (!schedule_.finish_split(task)) return;
     for (Index s = 1; s < splits; ++s)
       merge(splits_[first], splits_[first + s], task.queries.size());
@@ -63,12 +66,15 @@ class Forward : public Worker<T> {
   }
 
  private:
-  void attend(const ForwardTask& task, Running<T> running) {
+  void attend(Index index, const ForwardTask& task, Running<T> running) {
     const TileClassifier classifier = schedule_.classifier(task);
     this->start_task(task);
     start_sums(task, running);
     for (Index j = task.keys.begin; j < task.keys.end; j += block_.keys) {
-      for (const Tile& tile : this->start_keys(classifier, task.keys.piece(j, block_.keys))) {
+      const Range keys = task.keys.piece(j, block_.keys);
+      const std::span<Tile> tiles = this->start_keys(classifier, keys, kForScores, kForSums);
+      if (keys.end == task.keys.end) prefetch_beyond(task, index + 1);
+      for (const Tile& tile : tiles) {
         const Index i = tile.queries.begin - task.queries.begin;
         this->compute_scores(tile);
         alignas(kCacheLine) T decay[kPanel];
@@ -76,11 +82,19 @@ class Forward : public Worker<T> {
           online_softmax<T>(tile, scores_, running.max + i, running.sum + i, decay, keep);
         });
         // O = decay * O + P V
-        product(transposed<T>(scores_), this->values_of(tile),
-                {tile.queries.size(), problem_.value_width(), tile.keys.size()},
-                add_to(running.out.from(i), decay));
+        products_.sum_over_keys(scores_, tile.queries.size(), values_, this->keys_of(tile),
+                                problem_.value_width(), add_to(running.out.from(i), decay), true);
       }
     }
+  }
+
+  // What the end of a task writes, and what the start of the likely next one reads.
+  void prefetch_beyond(const Task& task, Index next_index) {
+    this->prefetch(problem_.out, task, task.queries);
+    if (next_index == schedule_.tasks()) return;
+    const Task next = schedule_.task(next_index);
+    this->prefetch(problem_.query, next, next.queries);
+    this->prefetch_keys(next, next.keys.begin);
   }
 
   // A sink is a first key whose value is zero.
@@ -131,12 +145,12 @@ class Forward : public Worker<T> {
   RunningBuffer<T> own_;
 };
 
-template <class T>
+template <class Products, class T = typename Products::T>
 void forward(const Problem& problem, const Threads& threads) {
-  ForwardSchedule schedule(problem, threads, {tune("FQ", 256), tune("FK", 96)});
+  ForwardSchedule schedule(problem, threads, kKeysPerBlock);
   const RunningBuffer<T> splits(schedule.splits() > 1 ? schedule.tasks() : 0, problem,
                                 schedule.block());
-  run_tasks<Forward<T>>(schedule, threads, problem, schedule, splits);
+  run_tasks<Forward<Products>>(schedule, threads, problem, schedule, splits);
 }
 
 }  // namespace

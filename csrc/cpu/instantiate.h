@@ -5,17 +5,34 @@
 #include "cpu/epilogue.h"
 #include "cpu/forward.h"
 #include "cpu/matmul/blocked.h"
+#ifdef FLASH_MULTIPLIES_PAIRS
+#include "cpu/matmul/pair_products.h"
+#endif
 
 namespace flash::cpu {
 namespace {
 
+// Calls `body.operator()<Products>()` with the products that suit a problem.
+template <class Body>
+void with_products(const Problem& problem, Body body) {
+  if (problem.dtype() == DType::kFloat64) return body.template operator()<WideProducts<double>>();
+#ifdef FLASH_MULTIPLIES_PAIRS
+  // Few queries are bound by memory, and gain nothing from the faster products.
+  if (problem.dtype() == DType::kBFloat16 && problem.queries() >= kCell) {
+    ++counters().paired_calls;
+    return body.template operator()<PairProducts>();
+  }
+#endif
+  body.template operator()<WideProducts<float>>();
+}
+
 void run_forward(const Problem& problem, const Threads& threads) {
-  (problem.dtype() == DType::kFloat64 ? forward<double> : forward<float>)(problem, threads);
+  with_products(problem, [&]<class Products>() { forward<Products>(problem, threads); });
 }
 
 void run_backward(const Problem& problem, const Gradients& gradients, const Threads& threads) {
-  (problem.dtype() == DType::kFloat64 ? backward<double> : backward<float>)(problem, gradients,
-                                                                            threads);
+  with_products(problem,
+                [&]<class Products>() { backward<Products>(problem, gradients, threads); });
 }
 
 void run_epilogue(const Epilogue& job, const Threads& threads) {

@@ -4,7 +4,7 @@
 
 namespace flash::cpu {
 
-extern const Kernels kAvx512, kAvx2, kNeon, kBaseline;
+extern const Kernels kAvx512Bf16, kAvx512, kAvx2, kNeon, kBaseline;
 
 namespace {
 
@@ -22,7 +22,11 @@ const std::vector<Isa>& isas() {
     const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
     if (avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
         __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
+      // Pairs were measured to be faster on AMD's cores, and elsewhere are only a choice.
+      const bool pairs = __builtin_cpu_supports("avx512bf16");
       found.push_back({"avx512", &kAvx512});
+      if (pairs)
+        found.insert(is_amd() ? found.begin() : found.end(), {"avx512_bf16", &kAvx512Bf16});
     }
     if (avx2) found.push_back({"avx2", &kAvx2});
 #elif defined(__aarch64__)

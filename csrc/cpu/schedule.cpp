@@ -1,5 +1,7 @@
 #include "cpu/schedule.h"
 
+#include <unistd.h>
+
 #include <thread>
 #include <tuple>
 #include <utility>
@@ -17,7 +19,16 @@ Index even_block(Index length, Index limit, Index step) {
   return round_up(ceil_div(length, ceil_div(length, limit)), step);
 }
 
-BlockSize choose_block(const Problem& problem, int workers, BlockSize preferred) {
+// As many as stay in the second-level cache, with their gradients, at the usual head sizes.
+Index queries_per_block() {
+#ifdef _SC_LEVEL2_CACHE_SIZE
+  static const bool roomy = sysconf(_SC_LEVEL2_CACHE_SIZE) >= 1 << 20;
+  if (roomy) return 512;
+#endif
+  return 256;
+}
+
+BlockSize choose_block(const Problem& problem, int workers, Index keys_per_block) {
   Index queries = 1, keys = 1;
   for (const Sequence& sequence : problem.sequences) {
     queries = std::max(queries, sequence.queries.size());
@@ -33,11 +44,11 @@ BlockSize choose_block(const Problem& problem, int workers, BlockSize preferred)
   const auto tasks = [&](Index limit) {
     return problem.heads * ceil_div(problem.queries(), limit);
   };
-  Index limit = preferred.queries;
+  Index limit = queries_per_block();
   while (workers > 1 && limit > kPanel && tasks(limit) < kTasksPerWorker * workers) limit /= 2;
   while (limit > kCell && tasks(limit) < workers) limit /= 2;
   return {std::min(even_block(queries, limit, std::min(limit, kPanel)), round_up(queries, kCell)),
-          even_block(keys, preferred.keys, kCell)};
+          even_block(keys, keys_per_block, kCell)};
 }
 
 // Few queries are bound by reading keys and values, and cost about what a cell's worth does.
@@ -70,10 +81,10 @@ std::vector<Task> list_blocks(const Problem& problem, Index size) {
 
 }  // namespace
 
-Schedule::Schedule(const Problem& problem, const Threads& threads, BlockSize preferred)
+Schedule::Schedule(const Problem& problem, const Threads& threads, Index keys_per_block)
     : problem_(problem),
       workers_(threads.useful_for(work_of(problem))),
-      block_(choose_block(problem, workers_, preferred)),
+      block_(choose_block(problem, workers_, keys_per_block)),
       blocks_(list_blocks(problem, block_.queries)) {
   for (int m = 0; m < kMasks; ++m) {
     MaskSummary& mask = masks_[m] = MaskSummary(problem.masks[m], problem.sequences[0].band);
@@ -85,8 +96,8 @@ Schedule::Schedule(const Problem& problem, const Threads& threads, BlockSize pre
 }
 
 ForwardSchedule::ForwardSchedule(const Problem& problem, const Threads& threads,
-                                 BlockSize preferred)
-    : Schedule(problem, threads, preferred) {
+                                 Index keys_per_block)
+    : Schedule(problem, threads, keys_per_block) {
   constexpr Index kCachedBytes = 256 << 10, kLeastKeys = 256;
   const Index keys = blocks_[0].keys.size(), blocks = tasks();
   if (block_.queries <= kPanel && workers_ > 1 && blocks % workers_ != 0) {
@@ -118,8 +129,8 @@ bool ForwardSchedule::finish_split(const ForwardTask& task) {
 }
 
 BackwardSchedule::BackwardSchedule(const Problem& problem, const Gradients& gradients,
-                                   const Threads& threads, BlockSize preferred)
-    : Schedule(problem, threads, preferred),
+                                   const Threads& threads, Index keys_per_block)
+    : Schedule(problem, threads, keys_per_block),
       progress_(tasks()),
       chains_(gradients.key.slices() * std::ssize(problem.sequences)) {
   workers_ = static_cast<int>(std::min<Index>(tasks(), workers_));

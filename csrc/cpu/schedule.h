@@ -29,7 +29,7 @@ class Schedule {
   }
 
  protected:
-  Schedule(const Problem& problem, const Threads& threads, BlockSize preferred);
+  Schedule(const Problem& problem, const Threads& threads, Index keys_per_block);
 
   const Problem& problem_;
   int workers_;
@@ -49,7 +49,7 @@ struct ForwardTask : Task {
 // cache while the heads of a group take their turns.
 class ForwardSchedule : public Schedule {
  public:
-  ForwardSchedule(const Problem& problem, const Threads& threads, BlockSize preferred);
+  ForwardSchedule(const Problem& problem, const Threads& threads, Index keys_per_block);
 
   Index splits() const { return splits_; }
   ForwardTask task(Index index) const;
@@ -80,7 +80,7 @@ class BackwardSchedule : public Schedule {
   static constexpr Index kAllKeys = INT64_MAX;
 
   BackwardSchedule(const Problem& problem, const Gradients& gradients, const Threads& threads,
-                   BlockSize preferred);
+                   Index keys_per_block);
 
   const BackwardTask& task(Index index) const { return tasks_[index]; }
   // How many lanes need a buffer, because the gradients' own type would round partial sums.

@@ -3,19 +3,19 @@
 
 #include "cpu/dropout.h"
 #include "cpu/mask.h"
-#include "cpu/query_block.h"
+#include "cpu/matmul/products.h"
 #include "cpu/score_options.h"
 
 namespace flash::cpu {
 namespace {
 
-inline Index tune(const char* n, Index d) {
-  auto* e = getenv(n);
-  return e ? atoi(e) : d;
-}
+// A narrow register tile reads one cache line per key, and more would overflow those lines' sets.
+constexpr Index kKeysPerBlock = kTileVectors * kVectorBytes > kCacheLine ? 128 : 96;
 
-template <class T>
+template <class Products>
 class alignas(kCacheLine) Worker {
+  using T = typename Products::T;
+
  public:
   Index scores_computed() const { return scores_computed_; }
 
@@ -23,42 +23,56 @@ class alignas(kCacheLine) Worker {
   Worker(const Problem& problem, BlockSize block)
       : problem_(problem),
         block_(block),
+        products_(block),
         dropout_(problem.dropout, block.keys),
         scores_(block.keys, std::min(block.queries, kPanel)),
+        keys_(block.keys, problem.key_width()),
+        values_(block.keys, problem.value_width()),
         queries_(block.queries, problem.key_width()),
-        key_buffer_(block.keys, problem.key_width()),
-        value_buffer_(block.keys, problem.value_width()),
         tiles_(TileClassifier::capacity(block)) {}
 
   void start_task(const Task& task) {
     task_ = task;
     key_ = problem_.key.at(task.head);
     value_ = problem_.value.at(task.head);
-    queries_.pack(problem_.query.at(task.head), task, problem_.scale);
+    queries_.pack(problem_.query.at(task.head).block(task.queries), problem_.scale,
+                  task.sequence->queries.size());
     dropout_.start_head(task.head);
   }
 
   // The tiles to compute in this block of keys. If there are any, the block is made ready.
-  std::span<Tile> start_keys(const TileClassifier& classifier, Range keys) {
+  std::span<Tile> start_keys(const TileClassifier& classifier, Range keys, Use key_use,
+                             Use value_use) {
     const std::span<Tile> tiles = classifier.cover(task_.queries, keys, tiles_.data());
     Range used;
     for (const Tile& tile : tiles) used = used.hull(tile.keys);
     if (used.empty()) return tiles;
     const bool reused = task_.queries.size() > kCell;
     first_key_ = used.begin;
-    keys_ = stage<T>(key_.block(used), key_buffer_, reused);
-    values_ = stage<T>(value_.block(used), value_buffer_, reused);
+    keys_.stage(key_.block(used), key_use, reused);
+    values_.stage(value_.block(used), value_use, reused);
     dropout_.start_keys(used);
+    products_.lookahead.clear();
+    prefetch_keys(task_, keys.end);
     return tiles;
   }
 
-  Rows<T> keys_of(const Tile& tile) const { return keys_.from(tile.keys.begin - first_key_); }
-  Rows<T> values_of(const Tile& tile) const { return values_.from(tile.keys.begin - first_key_); }
+  void prefetch(const Operand& operand, const Task& task, Range rows) {
+    if (!rows.empty()) products_.lookahead.add(operand.at(task.head).block(rows));
+  }
+  void prefetch_keys(const Task& task, Index first) {
+    for (const Operand* operand : {&problem_.key, &problem_.value})
+      prefetch(*operand, task, task.keys.piece(first, block_.keys));
+  }
+
+  // A tile's keys and queries, counted from the first that are staged.
+  Range keys_of(const Tile& tile) const { return tile.keys.shifted(-first_key_); }
+  Range queries_of(const Tile& tile) const { return tile.queries.shifted(-task_.queries.begin); }
 
   // Leaves the tile's scaled and masked scores in `scores_`, and the soft cap's derivative in
   // `cap_slopes` if given.
   void compute_scores(const Tile& tile, Rows<T> cap_slopes = {}) {
-    queries_.multiply(keys_of(tile), tile, scores_);
+    products_.scores(keys_, keys_of(tile), queries_, queries_of(tile), scores_);
     if (problem_.softcap) apply_softcap<T>(problem_.softcap, tile, scores_, cap_slopes);
     if (problem_.slopes) {
       const Matrix slopes = problem_.slopes.at(task_.head).block(tile.queries);
@@ -70,16 +84,16 @@ class alignas(kCacheLine) Worker {
 
   const Problem& problem_;
   BlockSize block_;
+  Products products_;
   WeightDropout<T> dropout_;
   RowBuffer<T> scores_;
+  typename Products::Block keys_, values_;
 
  private:
-  QueryBlock<T> queries_;
-  RowBuffer<T> key_buffer_, value_buffer_;
+  typename Products::QueryBlock queries_;
   Scratch<Tile> tiles_;
   Task task_;
   Matrix key_, value_;
-  Rows<T> keys_, values_;
   Index first_key_ = 0, scores_computed_ = 0;
 };
 

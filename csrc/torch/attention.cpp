@@ -69,8 +69,8 @@ void attention_backward(StableIValue* stack, std::uint64_t, std::uint64_t) {
     backend::attention_backward(call, gradients, std::span(grads).last(kBiases));
   } else {
     for (const Tensor& grad : grads) {
- if (grad.numel() > 0) backend::zero(grad);
-}
+      if (grad.numel() > 0) backend::zero(grad);
+    }
   }
   for (std::size_t i = 0; i < grads.size(); ++i) stack[i] = grads[i].boxed();
 }

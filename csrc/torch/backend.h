@@ -31,9 +31,11 @@ void zero(const Tensor& dense);
 
 void attention_forward(const Problem& problem);
 // `bias_grads` are the tensors behind `gradients.biases`.
-void attention_backward(const Call& call, const Gradients& gradients, std::span<const Tensor> bias_grads);
+void attention_backward(const Call& call, const Gradients& gradients,
+                        std::span<const Tensor> bias_grads);
 // out = left * right + bias, and then the epilogue. `out` is not empty.
-void multiply(Factor left, Factor right, const std::optional<Tensor>& bias, Factor out, const Epilogue& then);
+void multiply(Factor left, Factor right, const std::optional<Tensor>& bias, Factor out,
+              const Epilogue& then);
 void epilogue(const Epilogue& job);
 
 }  // namespace backend

@@ -44,6 +44,8 @@ Call::Call(const ProblemArguments& given)
   problem.scale = given.scale.value_or(1 / std::sqrt(std::max<Index>(problem.key_width(), 1)));
   problem.softcap = given.softcap;
   problem.dropout = describe_dropout(given.dropout_p, given.seed, leading);
+  problem.dropout.first_row = given.first_query;
+  problem.dropout.first_column = given.first_key;
   problem.block = given.block;
   const auto [queries, keys] = given.block;
   require((queries > 0 && keys > 0) || (queries == 0 && keys == 0),
@@ -90,7 +92,10 @@ void Call::describe_sequences(const ProblemArguments& given) {
   const auto bound = [](Index side) {
     return side < 0 ? Band::kUnbounded : std::min(side, Band::kUnbounded);
   };
-  const Band window{bound(given.left), bound(given.right)};
+  for (const Index first : {given.first_query, given.first_key}) {
+    require(first >= 0 && first < 1 << 28, "a shard must start below 2^28, not at ", first);
+  }
+  const Band window{bound(given.left), bound(given.right), given.first_query - given.first_key};
   const auto add = [&](Range queries, Range keys) {
     problem.sequences.emplace_back(queries, keys, window, given.bottom_right);
   };

@@ -22,7 +22,9 @@ struct ProblemArguments {
   std::optional<double> scale = in.next<std::optional<double>>();
   double softcap = in.next<double>(), dropout_p = in.next<double>();
   Index left = in.next<Index>(), right = in.next<Index>();
-  bool bottom_right = in.next<bool>(), true_blocks = in.next<bool>();
+  bool bottom_right = in.next<bool>();
+  Index first_query = in.next<Index>(), first_key = in.next<Index>();
+  bool true_blocks = in.next<bool>();
   BlockSize block = {in.next<Index>(), in.next<Index>()};
 };
 

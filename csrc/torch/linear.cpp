@@ -15,7 +15,8 @@ std::optional<Tensor> dense(const Optional& tensor, const char* name) {
 
 Factor rows_of(const Tensor& tensor) { return {tensor, tensor.flattened()}; }
 
-void multiply(Factor left, Factor right, const std::optional<Tensor>& bias, const Tensor& out, const Epilogue& then = {}) {
+void multiply(Factor left, Factor right, const std::optional<Tensor>& bias, const Tensor& out,
+              const Epilogue& then = {}) {
   if (out.numel() > 0) backend::multiply(left, right, bias, rows_of(out), then);
 }
 

@@ -105,6 +105,7 @@ class Arguments {
 std::optional<Tensor> optional_tensor(const Arguments::OptionalTensor& tensor, const char* name);
 
 // `seed` has one element for each position in a prefix of `leading`, or broadcasts to it.
-Dropout describe_dropout(double probability, const Arguments::OptionalTensor& seed, const Shape& leading);
+Dropout describe_dropout(double probability, const Arguments::OptionalTensor& seed,
+                         const Shape& leading);
 
 }  // namespace flash::binding

@@ -15,11 +15,16 @@ void chain(Head& head, Link& link) {
 
 struct Features {
   VkPhysicalDeviceFeatures2 all = FLASH_VK(PhysicalDeviceFeatures2, PHYSICAL_DEVICE_FEATURES_2);
-  VkPhysicalDeviceVulkan11Features v11 = FLASH_VK(PhysicalDeviceVulkan11Features, PHYSICAL_DEVICE_VULKAN_1_1_FEATURES);
-  VkPhysicalDeviceVulkan12Features v12 = FLASH_VK(PhysicalDeviceVulkan12Features, PHYSICAL_DEVICE_VULKAN_1_2_FEATURES);
-  VkPhysicalDeviceVulkan13Features v13 = FLASH_VK(PhysicalDeviceVulkan13Features, PHYSICAL_DEVICE_VULKAN_1_3_FEATURES);
-  VkPhysicalDeviceCooperativeMatrixFeaturesKHR matrix = FLASH_VK(PhysicalDeviceCooperativeMatrixFeaturesKHR, PHYSICAL_DEVICE_COOPERATIVE_MATRIX_FEATURES_KHR);
-  VkPhysicalDeviceShaderBfloat16FeaturesKHR bfloat16 = FLASH_VK(PhysicalDeviceShaderBfloat16FeaturesKHR, PHYSICAL_DEVICE_SHADER_BFLOAT16_FEATURES_KHR);
+  VkPhysicalDeviceVulkan11Features v11 =
+      FLASH_VK(PhysicalDeviceVulkan11Features, PHYSICAL_DEVICE_VULKAN_1_1_FEATURES);
+  VkPhysicalDeviceVulkan12Features v12 =
+      FLASH_VK(PhysicalDeviceVulkan12Features, PHYSICAL_DEVICE_VULKAN_1_2_FEATURES);
+  VkPhysicalDeviceVulkan13Features v13 =
+      FLASH_VK(PhysicalDeviceVulkan13Features, PHYSICAL_DEVICE_VULKAN_1_3_FEATURES);
+  VkPhysicalDeviceCooperativeMatrixFeaturesKHR matrix = FLASH_VK(
+      PhysicalDeviceCooperativeMatrixFeaturesKHR, PHYSICAL_DEVICE_COOPERATIVE_MATRIX_FEATURES_KHR);
+  VkPhysicalDeviceShaderBfloat16FeaturesKHR bfloat16 = FLASH_VK(
+      PhysicalDeviceShaderBfloat16FeaturesKHR, PHYSICAL_DEVICE_SHADER_BFLOAT16_FEATURES_KHR);
 
   Features(bool with_matrix, bool with_bfloat16) {
     chain(all, v11);
@@ -33,18 +38,25 @@ struct Features {
   using List = std::vector<std::pair<const char*, VkBool32*>>;
 #define FLASH_FEATURE(group, name) {#name, &group.name}
   List required() {
-    return {FLASH_FEATURE(all.features, shaderInt64),   FLASH_FEATURE(all.features, shaderInt16),
-            FLASH_FEATURE(v11, storageBuffer16BitAccess), FLASH_FEATURE(v12, storageBuffer8BitAccess),
-            FLASH_FEATURE(v12, shaderInt8),             FLASH_FEATURE(v12, bufferDeviceAddress),
-            FLASH_FEATURE(v12, scalarBlockLayout),      FLASH_FEATURE(v13, subgroupSizeControl),
-            FLASH_FEATURE(v13, computeFullSubgroups),   FLASH_FEATURE(v13, maintenance4)};
+    return {FLASH_FEATURE(all.features, shaderInt64),
+            FLASH_FEATURE(all.features, shaderInt16),
+            FLASH_FEATURE(v11, storageBuffer16BitAccess),
+            FLASH_FEATURE(v12, storageBuffer8BitAccess),
+            FLASH_FEATURE(v12, shaderInt8),
+            FLASH_FEATURE(v12, bufferDeviceAddress),
+            FLASH_FEATURE(v12, scalarBlockLayout),
+            FLASH_FEATURE(v13, subgroupSizeControl),
+            FLASH_FEATURE(v13, computeFullSubgroups),
+            FLASH_FEATURE(v13, maintenance4)};
   }
   List for_matrices() {
     return {FLASH_FEATURE(matrix, cooperativeMatrix), FLASH_FEATURE(v12, shaderFloat16),
-            FLASH_FEATURE(v12, vulkanMemoryModel), FLASH_FEATURE(v12, vulkanMemoryModelDeviceScope)};
+            FLASH_FEATURE(v12, vulkanMemoryModel),
+            FLASH_FEATURE(v12, vulkanMemoryModelDeviceScope)};
   }
   List for_bfloat16() {
-    return {FLASH_FEATURE(bfloat16, shaderBFloat16Type), FLASH_FEATURE(bfloat16, shaderBFloat16CooperativeMatrix)};
+    return {FLASH_FEATURE(bfloat16, shaderBFloat16Type),
+            FLASH_FEATURE(bfloat16, shaderBFloat16CooperativeMatrix)};
   }
 #undef FLASH_FEATURE
 };
@@ -60,13 +72,15 @@ const char* first_missing(const Features::List& list) {
 std::optional<MatrixShape> matrix_shape(VkPhysicalDevice handle, VkComponentTypeKHR type) {
   std::optional<MatrixShape> best;
   const auto blank = FLASH_VK(CooperativeMatrixPropertiesKHR, COOPERATIVE_MATRIX_PROPERTIES_KHR);
-  for (const auto& p : enumerate(blank, vk.GetPhysicalDeviceCooperativeMatrixPropertiesKHR, handle)) {
+  for (const auto& p :
+       enumerate(blank, vk.GetPhysicalDeviceCooperativeMatrixPropertiesKHR, handle)) {
     const MatrixShape shape{int(p.MSize), int(p.NSize), int(p.KSize)};
     const auto fits = [](int size) { return size == 8 || size == 16; };
     const bool usable = p.scope == VK_SCOPE_SUBGROUP_KHR && p.AType == type && p.BType == type &&
                         p.CType == VK_COMPONENT_TYPE_FLOAT32_KHR && p.ResultType == p.CType &&
                         fits(shape.m) && fits(shape.n) && fits(shape.k);
-    if (usable && (!best || shape.m * shape.n * shape.k > best->m * best->n * best->k)) best = shape;
+    if (usable && (!best || shape.m * shape.n * shape.k > best->m * best->n * best->k))
+      best = shape;
   }
   return best;
 }
@@ -103,8 +117,10 @@ const char* read_properties(Adapter& adapter, const std::set<std::string>& exten
   auto v11 = FLASH_VK(PhysicalDeviceVulkan11Properties, PHYSICAL_DEVICE_VULKAN_1_1_PROPERTIES);
   auto v12 = FLASH_VK(PhysicalDeviceVulkan12Properties, PHYSICAL_DEVICE_VULKAN_1_2_PROPERTIES);
   auto v13 = FLASH_VK(PhysicalDeviceVulkan13Properties, PHYSICAL_DEVICE_VULKAN_1_3_PROPERTIES);
-  auto nvidia = FLASH_VK(PhysicalDeviceShaderSMBuiltinsPropertiesNV, PHYSICAL_DEVICE_SHADER_SM_BUILTINS_PROPERTIES_NV);
-  auto amd = FLASH_VK(PhysicalDeviceShaderCoreProperties2AMD, PHYSICAL_DEVICE_SHADER_CORE_PROPERTIES_2_AMD);
+  auto nvidia = FLASH_VK(PhysicalDeviceShaderSMBuiltinsPropertiesNV,
+                         PHYSICAL_DEVICE_SHADER_SM_BUILTINS_PROPERTIES_NV);
+  auto amd = FLASH_VK(PhysicalDeviceShaderCoreProperties2AMD,
+                      PHYSICAL_DEVICE_SHADER_CORE_PROPERTIES_2_AMD);
   chain(all, v11);
   chain(all, v12);
   chain(all, v13);
@@ -115,28 +131,39 @@ const char* read_properties(Adapter& adapter, const std::set<std::string>& exten
   Limits& limits = adapter.limits;
   const VkPhysicalDeviceLimits& reported = adapter.properties.limits;
   limits.kind = kind_of(adapter.properties.deviceType);
-  limits.few_shapes = limits.kind == DeviceKind::kSoftware && !is_set("FLASH_EXT_VULKAN_GPU_TILES", "1");
+  limits.few_shapes =
+      limits.kind == DeviceKind::kSoftware && !is_set("FLASH_EXT_VULKAN_GPU_TILES", "1");
   limits.shared_bytes = reported.maxComputeSharedMemorySize;
-  limits.max_threads = std::min(reported.maxComputeWorkGroupInvocations, reported.maxComputeWorkGroupSize[0]);
+  limits.max_threads =
+      std::min(reported.maxComputeWorkGroupInvocations, reported.maxComputeWorkGroupSize[0]);
   // Only NVIDIA and AMD say how many there are.
   limits.multiprocessors = nvidia.shaderSMCount + amd.activeComputeUnitCount;
-  if (limits.multiprocessors == 0) limits.multiprocessors = limits.kind == DeviceKind::kDiscrete ? 32 : 4;
+  if (limits.multiprocessors == 0)
+    limits.multiprocessors = limits.kind == DeviceKind::kDiscrete ? 32 : 4;
   adapter.can_require_subgroup = v13.requiredSubgroupSizeStages & VK_SHADER_STAGE_COMPUTE_BIT;
   // Intel's matrix units work at its smallest subgroup size, and the others' at 32.
-  const std::uint32_t wanted = adapter.properties.vendorID == 0x8086 ? (limits.float16_matrix ? 1 : 16) : 32;
-  limits.subgroup = adapter.can_require_subgroup ? std::clamp(wanted, v13.minSubgroupSize, v13.maxSubgroupSize) : v11.subgroupSize;
+  const std::uint32_t wanted =
+      adapter.properties.vendorID == 0x8086 ? (limits.float16_matrix ? 1 : 16) : 32;
+  limits.subgroup = adapter.can_require_subgroup
+                        ? std::clamp(wanted, v13.minSubgroupSize, v13.maxSubgroupSize)
+                        : v11.subgroupSize;
   adapter.largest_allocation = std::min(v11.maxMemoryAllocationSize, v13.maxBufferSize);
   adapter.driver = std::string(v12.driverName) + " " + v12.driverInfo;
 
-  constexpr VkFlags kSubgroupOperations = VK_SUBGROUP_FEATURE_VOTE_BIT | VK_SUBGROUP_FEATURE_SHUFFLE_BIT;
-  if ((v11.subgroupSupportedOperations & kSubgroupOperations) != kSubgroupOperations) return "subgroup shuffles";
+  constexpr VkFlags kSubgroupOperations =
+      VK_SUBGROUP_FEATURE_VOTE_BIT | VK_SUBGROUP_FEATURE_SHUFFLE_BIT;
+  if ((v11.subgroupSupportedOperations & kSubgroupOperations) != kSubgroupOperations)
+    return "subgroup shuffles";
   if (limits.max_threads < 256) return "workgroups of 256 threads";
-  return v12.shaderSignedZeroInfNanPreserveFloat32 ? nullptr : "shaderSignedZeroInfNanPreserveFloat32";
+  return v12.shaderSignedZeroInfNanPreserveFloat32 ? nullptr
+                                                   : "shaderSignedZeroInfNanPreserveFloat32";
 }
 
 const char* find_queue(Adapter& adapter) {
-  const auto families = enumerate(VkQueueFamilyProperties{}, vk.GetPhysicalDeviceQueueFamilyProperties, adapter.handle);
-  const auto found = std::ranges::find_if(families, [](const auto& f) { return f.queueFlags & VK_QUEUE_COMPUTE_BIT; });
+  const auto families = enumerate(VkQueueFamilyProperties{},
+                                  vk.GetPhysicalDeviceQueueFamilyProperties, adapter.handle);
+  const auto found = std::ranges::find_if(
+      families, [](const auto& f) { return f.queueFlags & VK_QUEUE_COMPUTE_BIT; });
   if (found == families.end()) return "a compute queue";
   adapter.queue_family = found - families.begin();
   adapter.timestamp_bits = found->timestampValidBits;
@@ -148,7 +175,9 @@ const char* inspect(Adapter& adapter) {
   if (adapter.properties.apiVersion < VK_API_VERSION_1_3) return "Vulkan 1.3";
   vk.GetPhysicalDeviceMemoryProperties(adapter.handle, &adapter.memory);
   std::set<std::string> extensions;
-  for (const auto& extension : enumerate(VkExtensionProperties{}, vk.EnumerateDeviceExtensionProperties, adapter.handle, nullptr)) {
+  for (const auto& extension :
+       enumerate(VkExtensionProperties{}, vk.EnumerateDeviceExtensionProperties, adapter.handle,
+                 nullptr)) {
     extensions.insert(extension.extensionName);
   }
   if (const char* missing = read_features(adapter, extensions)) return missing;
@@ -159,17 +188,21 @@ const char* inspect(Adapter& adapter) {
 Adapters discover() {
   Adapters found{{}, open_instance()};
   if (!found.problems.empty()) return found;
-  for (const VkPhysicalDevice handle : enumerate(VkPhysicalDevice{}, vk.EnumeratePhysicalDevices, vk.instance)) {
+  for (const VkPhysicalDevice handle :
+       enumerate(VkPhysicalDevice{}, vk.EnumeratePhysicalDevices, vk.instance)) {
     Adapter adapter{};
     adapter.handle = handle;
     if (const char* missing = inspect(adapter)) {
-      found.problems += (found.problems.empty() ? "" : "; ") + std::string(adapter.properties.deviceName) + " lacks " + missing;
+      found.problems += (found.problems.empty() ? "" : "; ") +
+                        std::string(adapter.properties.deviceName) + " lacks " + missing;
     } else {
       found.usable.push_back(adapter);
     }
   }
-  if (found.usable.empty() && found.problems.empty()) found.problems = "no Vulkan driver found a device";
-  std::ranges::stable_sort(found.usable, {}, [](const Adapter& adapter) { return adapter.limits.kind; });
+  if (found.usable.empty() && found.problems.empty())
+    found.problems = "no Vulkan driver found a device";
+  std::ranges::stable_sort(found.usable, {},
+                           [](const Adapter& adapter) { return adapter.limits.kind; });
   return found;
 }
 
@@ -181,7 +214,8 @@ const Adapters& adapters() {
 }
 
 VkDevice Adapter::open() const {
-  const bool bfloat16 = limits.bfloat16_matrix.has_value(), matrices = bfloat16 || limits.float16_matrix;
+  const bool bfloat16 = limits.bfloat16_matrix.has_value(),
+             matrices = bfloat16 || limits.float16_matrix;
   Features features(matrices, bfloat16);
   std::vector<const char*> extensions;
   const auto enable = [&](const Features::List& list, const char* extension) {

@@ -52,7 +52,8 @@ void Allocator::free(VkDeviceAddress address) {
   at->second.in_use = false;
   statistics.allocated -= at->second.size;
   const auto joins = [&](auto other) {
-    if (other == blocks_.end() || other->second.in_use || other->second.buffer != at->second.buffer) return false;
+    if (other == blocks_.end() || other->second.in_use || other->second.buffer != at->second.buffer)
+      return false;
     return free_.erase({other->second.size, other->first}) > 0;
   };
   if (const auto next = std::next(at); joins(next)) {

@@ -7,8 +7,10 @@ namespace flash::vulkan {
 std::string open_instance() {
   void* loader = dlopen("libvulkan.so.1", RTLD_NOW | RTLD_LOCAL);
   if (!loader) return std::string("the Vulkan loader is not installed (") + dlerror() + ")";
-  const auto find = reinterpret_cast<PFN_vkGetInstanceProcAddr>(dlsym(loader, "vkGetInstanceProcAddr"));
-  const auto create = reinterpret_cast<PFN_vkCreateInstance>(find(VK_NULL_HANDLE, "vkCreateInstance"));
+  const auto find =
+      reinterpret_cast<PFN_vkGetInstanceProcAddr>(dlsym(loader, "vkGetInstanceProcAddr"));
+  const auto create =
+      reinterpret_cast<PFN_vkCreateInstance>(find(VK_NULL_HANDLE, "vkCreateInstance"));
 
   auto application = FLASH_VK(ApplicationInfo, APPLICATION_INFO);
   application.pEngineName = "flash_ext";

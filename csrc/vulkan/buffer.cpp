@@ -4,12 +4,17 @@ namespace flash::vulkan {
 namespace {
 
 // The memory types to try, best first. The driver already lists faster types before slower ones.
-std::vector<std::uint32_t> memory_types(const Adapter& adapter, std::uint32_t allowed, Placement where) {
+std::vector<std::uint32_t> memory_types(const Adapter& adapter, std::uint32_t allowed,
+                                        Placement where) {
   constexpr VkFlags kLocal = VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT;
-  constexpr VkFlags kMapped = VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | VK_MEMORY_PROPERTY_HOST_COHERENT_BIT;
+  constexpr VkFlags kMapped =
+      VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | VK_MEMORY_PROPERTY_HOST_COHERENT_BIT;
   const VkFlags needed = where == Placement::kDevice ? kLocal : kMapped;
-  const VkFlags liked = where == Placement::kHost ? VkFlags{VK_MEMORY_PROPERTY_HOST_CACHED_BIT} : kLocal;
-  const auto flags = [&](std::uint32_t type) { return adapter.memory.memoryTypes[type].propertyFlags; };
+  const VkFlags liked =
+      where == Placement::kHost ? VkFlags{VK_MEMORY_PROPERTY_HOST_CACHED_BIT} : kLocal;
+  const auto flags = [&](std::uint32_t type) {
+    return adapter.memory.memoryTypes[type].propertyFlags;
+  };
   std::vector<std::uint32_t> types;
   for (std::uint32_t type = 0; type < adapter.memory.memoryTypeCount; ++type) {
     if (allowed >> type & 1 && (flags(type) & needed) == needed) types.push_back(type);
@@ -26,9 +31,13 @@ Buffer Buffer::create(const Adapter& adapter, VkDevice device, VkDeviceSize size
   buffer.size = size;
   auto info = FLASH_VK(BufferCreateInfo, BUFFER_CREATE_INFO);
   info.size = size;
-  info.usage = VK_BUFFER_USAGE_TRANSFER_SRC_BIT | VK_BUFFER_USAGE_TRANSFER_DST_BIT | VK_BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT |
-               (where == Placement::kArguments ? VK_BUFFER_USAGE_UNIFORM_BUFFER_BIT : VK_BUFFER_USAGE_STORAGE_BUFFER_BIT);
-  if (size > adapter.largest_allocation || vk.CreateBuffer(device, &info, nullptr, &buffer.handle) != VK_SUCCESS) return {};
+  info.usage = VK_BUFFER_USAGE_TRANSFER_SRC_BIT | VK_BUFFER_USAGE_TRANSFER_DST_BIT |
+               VK_BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT |
+               (where == Placement::kArguments ? VK_BUFFER_USAGE_UNIFORM_BUFFER_BIT
+                                               : VK_BUFFER_USAGE_STORAGE_BUFFER_BIT);
+  if (size > adapter.largest_allocation ||
+      vk.CreateBuffer(device, &info, nullptr, &buffer.handle) != VK_SUCCESS)
+    return {};
 
   VkMemoryRequirements needs;
   vk.GetBufferMemoryRequirements(device, buffer.handle, &needs);

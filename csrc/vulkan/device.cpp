@@ -12,21 +12,30 @@ std::atomic<Device*> open_devices[kMostDevices];
 // A driver's threads do not survive a fork.
 std::atomic<bool> forked{false};
 
-std::string mebibytes(std::uint64_t bytes) { return std::to_string((bytes + (1 << 19)) >> 20) + " MiB"; }
+std::string mebibytes(std::uint64_t bytes) {
+  return std::to_string((bytes + (1 << 19)) >> 20) + " MiB";
+}
 
 }  // namespace
 
 Device::Device(const Adapter& adapter)
-    : adapter_(adapter), handle_(adapter.open()), allocator_(adapter, handle_), pipelines_(adapter, handle_), queue_(adapter, handle_, pipelines_) {}
+    : adapter_(adapter),
+      handle_(adapter.open()),
+      allocator_(adapter, handle_),
+      pipelines_(adapter, handle_),
+      queue_(adapter, handle_, pipelines_) {}
 
 Device& Device::get(int index) {
   if (forked) {
-    fail("Vulkan cannot be used in a process that was forked after it started. Use the 'spawn' start method, or keep workers on the CPU");
+    fail(
+        "Vulkan cannot be used in a process that was forked after it started. Use the 'spawn' "
+        "start method, or keep workers on the CPU");
   }
   const auto& [usable, problems] = adapters();
   if (usable.empty()) fail("there is no Vulkan device: " + problems);
   if (index < 0 || index >= std::min<int>(usable.size(), kMostDevices)) {
-    fail("there is no device vulkan:" + std::to_string(index) + ", only " + std::to_string(usable.size()) + " in all");
+    fail("there is no device vulkan:" + std::to_string(index) + ", only " +
+         std::to_string(usable.size()) + " in all");
   }
   if (Device* device = open_devices[index]) return *device;
   static std::mutex opening;
@@ -58,9 +67,11 @@ char* Device::allocate(std::size_t bytes) {
   }
   if (!address) {
     const MemoryStatistics& memory = allocator_.statistics;
-    fail("Vulkan is out of memory: " + mebibytes(bytes) + " more were asked of " + adapter_.properties.deviceName +
-             ", with " + mebibytes(memory.allocated) + " of " + mebibytes(memory.limit) + " in use and at most " +
-             mebibytes(adapter_.largest_allocation) + " in one tensor", Failure::kOutOfMemory);
+    fail("Vulkan is out of memory: " + mebibytes(bytes) + " more were asked of " +
+             adapter_.properties.deviceName + ", with " + mebibytes(memory.allocated) + " of " +
+             mebibytes(memory.limit) + " in use and at most " +
+             mebibytes(adapter_.largest_allocation) + " in one tensor",
+         Failure::kOutOfMemory);
   }
   return reinterpret_cast<char*>(address ^ kNotOnHost);
 }
@@ -80,19 +91,22 @@ void Device::empty_cache() {
 void Device::upload(void* to, const void* from, std::size_t bytes) {
   if (bytes == 0) return;
   const std::lock_guard lock(mutex_);
-  queue_.upload(allocator_.block_at(address_of(to)), address_of(to), static_cast<const char*>(from), bytes);
+  queue_.upload(allocator_.block_at(address_of(to)), address_of(to), static_cast<const char*>(from),
+                bytes);
 }
 
 void Device::download(void* to, const void* from, std::size_t bytes) {
   if (bytes == 0) return;
   const std::lock_guard lock(mutex_);
-  queue_.download(allocator_.block_at(address_of(from)), static_cast<char*>(to), address_of(from), bytes);
+  queue_.download(allocator_.block_at(address_of(from)), static_cast<char*>(to), address_of(from),
+                  bytes);
 }
 
 std::map<std::string, std::uint64_t> Device::dispatch_counts() {
   const std::lock_guard lock(mutex_);
   std::map<std::string, std::uint64_t> named;
-  for (const auto& [shader, count] : dispatch_counts_) named[std::string(shader.first) + "." + std::string(shader.second)] = count;
+  for (const auto& [shader, count] : dispatch_counts_)
+    named[std::string(shader.first) + "." + std::string(shader.second)] = count;
   return named;
 }
 
@@ -102,7 +116,8 @@ VkDeviceAddress Launch::use(const void* data, bool writes) {
   return address_of(data);
 }
 
-void Launch::submit(const Shader& shader, std::span<const std::byte> arguments, Index groups, double work) {
+void Launch::submit(const Shader& shader, std::span<const std::byte> arguments, Index groups,
+                    double work) {
   if (groups == 0) return;
   if (shader.flavour == "float64" && !device_.limits().float64) {
     fail(std::string(device_.adapter_.properties.deviceName) + " has no float64 arithmetic");

@@ -10,7 +10,9 @@ namespace flash::vulkan {
 // Device memory is named by a pointer that the host can offset but never follow. One flipped bit
 // makes a slip crash on a software device too, whose addresses are the host's own.
 constexpr std::uint64_t kNotOnHost = std::uint64_t{1} << 54;
-inline VkDeviceAddress address_of(const void* data) { return reinterpret_cast<std::uint64_t>(data) ^ kNotOnHost; }
+inline VkDeviceAddress address_of(const void* data) {
+  return reinterpret_cast<std::uint64_t>(data) ^ kNotOnHost;
+}
 
 class Device {
  public:
@@ -55,7 +57,8 @@ class Temporary {
  public:
   Temporary(Device& device, Index bytes) : device_(device), data_(device.allocate(bytes)) {}
   template <class Item>
-  Temporary(Device& device, const std::vector<Item>& items) : Temporary(device, items.size() * sizeof(Item)) {
+  Temporary(Device& device, const std::vector<Item>& items)
+      : Temporary(device, items.size() * sizeof(Item)) {
     device.upload(data_, items.data(), items.size() * sizeof(Item));
   }
   Temporary(const Temporary&) = delete;
@@ -68,7 +71,8 @@ class Temporary {
   char* data_;
 };
 
-// One run of a shader. Every address goes through it, which is how the queue learns of dependencies.
+// One run of a shader. Every address goes through it, which is how the queue learns of
+// dependencies.
 class Launch {
  public:
   explicit Launch(Device& device) : device_(device) { uses_.reserve(16); }
@@ -80,14 +84,16 @@ class Launch {
 
   // `bytes` may leave out the unused end of the arguments. See Queue::dispatch for `work`.
   template <class Args>
-  void run(const Shader& shader, const Args& args, Index groups, double work, std::size_t bytes = sizeof(Args)) {
+  void run(const Shader& shader, const Args& args, Index groups, double work,
+           std::size_t bytes = sizeof(Args)) {
     static_assert(sizeof(Args) <= Queue::kMostArgumentBytes);
     submit(shader, {reinterpret_cast<const std::byte*>(&args), bytes}, groups, work);
   }
 
  private:
   VkDeviceAddress use(const void* data, bool writes);
-  void submit(const Shader& shader, std::span<const std::byte> arguments, Index groups, double work);
+  void submit(const Shader& shader, std::span<const std::byte> arguments, Index groups,
+              double work);
 
   Device& device_;
   std::vector<Access> uses_;

@@ -17,7 +17,8 @@ std::string read_file(const std::filesystem::path& path) {
 
 // Drivers may crash on a damaged cache, so the file starts with a line that vouches for the rest.
 std::string seal_of(std::string_view data) {
-  return std::to_string(data.size()) + " " + std::to_string(std::hash<std::string_view>{}(data)) + "\n";
+  return std::to_string(data.size()) + " " + std::to_string(std::hash<std::string_view>{}(data)) +
+         "\n";
 }
 
 std::string read_sealed(const std::filesystem::path& path) {
@@ -29,7 +30,8 @@ std::string read_sealed(const std::filesystem::path& path) {
 }  // namespace
 
 Pipelines::Pipelines(const Adapter& adapter, VkDevice device) : adapter_(adapter), device_(device) {
-  const VkDescriptorSetLayoutBinding arguments{0, VK_DESCRIPTOR_TYPE_UNIFORM_BUFFER_DYNAMIC, 1, VK_SHADER_STAGE_COMPUTE_BIT, nullptr};
+  const VkDescriptorSetLayoutBinding arguments{0, VK_DESCRIPTOR_TYPE_UNIFORM_BUFFER_DYNAMIC, 1,
+                                               VK_SHADER_STAGE_COMPUTE_BIT, nullptr};
   auto set = FLASH_VK(DescriptorSetLayoutCreateInfo, DESCRIPTOR_SET_LAYOUT_CREATE_INFO);
   set.bindingCount = 1;
   set.pBindings = &arguments;
@@ -87,8 +89,10 @@ VkPipeline Pipelines::get(const Shader& shader) {
   if (pipeline) return pipeline;
   std::vector<VkSpecializationMapEntry> entries;
   for (std::uint32_t i = 0; i < shader.constants.size(); ++i) entries.push_back({i, 4 * i, 4});
-  const VkSpecializationInfo constants{std::uint32_t(entries.size()), entries.data(), sizeof shader.constants, shader.constants.data()};
-  auto subgroup = FLASH_VK(PipelineShaderStageRequiredSubgroupSizeCreateInfo, PIPELINE_SHADER_STAGE_REQUIRED_SUBGROUP_SIZE_CREATE_INFO);
+  const VkSpecializationInfo constants{std::uint32_t(entries.size()), entries.data(),
+                                       sizeof shader.constants, shader.constants.data()};
+  auto subgroup = FLASH_VK(PipelineShaderStageRequiredSubgroupSizeCreateInfo,
+                           PIPELINE_SHADER_STAGE_REQUIRED_SUBGROUP_SIZE_CREATE_INFO);
   subgroup.requiredSubgroupSize = adapter_.limits.subgroup;
 
   auto info = FLASH_VK(ComputePipelineCreateInfo, COMPUTE_PIPELINE_CREATE_INFO);

@@ -9,7 +9,8 @@ namespace {
 constexpr int kDispatchesPerBatch = 64;
 constexpr std::size_t kStagingBytes = 8 << 20;
 constexpr std::size_t kMostUnordered = 512;
-constexpr VkPipelineStageFlags kOurStages = VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT | VK_PIPELINE_STAGE_TRANSFER_BIT;
+constexpr VkPipelineStageFlags kOurStages =
+    VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT | VK_PIPELINE_STAGE_TRANSFER_BIT;
 constexpr VkAccessFlags kWrites = VK_ACCESS_SHADER_WRITE_BIT | VK_ACCESS_TRANSFER_WRITE_BIT;
 constexpr VkAccessFlags kReads = VK_ACCESS_SHADER_READ_BIT | VK_ACCESS_TRANSFER_READ_BIT;
 
@@ -18,7 +19,9 @@ constexpr VkAccessFlags kReads = VK_ACCESS_SHADER_READ_BIT | VK_ACCESS_TRANSFER_
 // Watchdogs allow about two seconds. These budgets take under one on the slowest of each kind, at
 // 500 and 50 billion multiply-adds a second.
 Queue::Queue(const Adapter& adapter, VkDevice device, const Pipelines& pipelines)
-    : adapter_(adapter), device_(device), pipelines_(pipelines),
+    : adapter_(adapter),
+      device_(device),
+      pipelines_(pipelines),
       work_per_submission_(adapter.limits.kind == DeviceKind::kDiscrete ? 2e11 : 1e10) {
   vk.GetDeviceQueue(device, adapter.queue_family, 0, &queue_);
   fault_ = host_buffer(3 * sizeof(std::int64_t), Placement::kHost);
@@ -29,13 +32,15 @@ Queue::Queue(const Adapter& adapter, VkDevice device, const Pipelines& pipelines
   queries.queryCount = 2;
   check(vk.CreateQueryPool(device, &queries, nullptr, &timestamps_), "creating timestamps");
 
-  const VkDescriptorPoolSize sets{VK_DESCRIPTOR_TYPE_UNIFORM_BUFFER_DYNAMIC, std::uint32_t(batches_.size())};
+  const VkDescriptorPoolSize sets{VK_DESCRIPTOR_TYPE_UNIFORM_BUFFER_DYNAMIC,
+                                  std::uint32_t(batches_.size())};
   auto pool = FLASH_VK(DescriptorPoolCreateInfo, DESCRIPTOR_POOL_CREATE_INFO);
   pool.maxSets = sets.descriptorCount;
   pool.poolSizeCount = 1;
   pool.pPoolSizes = &sets;
   auto set = FLASH_VK(DescriptorSetAllocateInfo, DESCRIPTOR_SET_ALLOCATE_INFO);
-  check(vk.CreateDescriptorPool(device, &pool, nullptr, &set.descriptorPool), "creating descriptors");
+  check(vk.CreateDescriptorPool(device, &pool, nullptr, &set.descriptorPool),
+        "creating descriptors");
   set.descriptorSetCount = 1;
   set.pSetLayouts = &pipelines.set_layout;
 
@@ -92,7 +97,8 @@ void Queue::barrier(VkPipelineStageFlags stages, VkAccessFlags accesses) {
   auto memory = FLASH_VK(MemoryBarrier, MEMORY_BARRIER);
   memory.srcAccessMask = kWrites;
   memory.dstAccessMask = accesses;
-  vk.CmdPipelineBarrier(recording().commands, kOurStages, stages, 0, 1, &memory, 0, nullptr, 0, nullptr);
+  vk.CmdPipelineBarrier(recording().commands, kOurStages, stages, 0, 1, &memory, 0, nullptr, 0,
+                        nullptr);
 }
 
 // A barrier orders everything earlier on the queue, so this list outlives submissions.
@@ -110,10 +116,13 @@ void Queue::order(std::span<const Access> accesses) {
   unordered_.insert(unordered_.end(), accesses.begin(), accesses.end());
 }
 
-void Queue::dispatch(VkPipeline pipeline, std::span<const std::byte> arguments, std::span<const Access> accesses, Index groups, double work) {
-  if (groups > UINT32_MAX) fail("an operation is too large for Vulkan: it needs 2^32 workgroups or more");
+void Queue::dispatch(VkPipeline pipeline, std::span<const std::byte> arguments,
+                     std::span<const Access> accesses, Index groups, double work) {
+  if (groups > UINT32_MAX)
+    fail("an operation is too large for Vulkan: it needs 2^32 workgroups or more");
   const VkPhysicalDeviceLimits& limits = adapter_.properties.limits;
-  const Index most = std::clamp<double>(work_per_submission_ / work, 1, limits.maxComputeWorkGroupCount[0]);
+  const Index most =
+      std::clamp<double>(work_per_submission_ / work, 1, limits.maxComputeWorkGroupCount[0]);
   order(accesses);
   for (Index first = 0; first < groups; first += most) {
     const Index count = std::min(most, groups - first);
@@ -123,13 +132,16 @@ void Queue::dispatch(VkPipeline pipeline, std::span<const std::byte> arguments, 
     std::memcpy(batch.arguments.mapped + offset, arguments.data(), arguments.size());
     batch.argument_bytes += round_up(arguments.size(), limits.minUniformBufferOffsetAlignment);
     vk.CmdBindPipeline(batch.commands, VK_PIPELINE_BIND_POINT_COMPUTE, pipeline);
-    vk.CmdBindDescriptorSets(batch.commands, VK_PIPELINE_BIND_POINT_COMPUTE, pipelines_.layout, 0, 1, &batch.set, 1, &offset);
-    vk.CmdPushConstants(batch.commands, pipelines_.layout, VK_SHADER_STAGE_COMPUTE_BIT, 0, sizeof first_group, &first_group);
+    vk.CmdBindDescriptorSets(batch.commands, VK_PIPELINE_BIND_POINT_COMPUTE, pipelines_.layout, 0,
+                             1, &batch.set, 1, &offset);
+    vk.CmdPushConstants(batch.commands, pipelines_.layout, VK_SHADER_STAGE_COMPUTE_BIT, 0,
+                        sizeof first_group, &first_group);
     vk.CmdDispatch(batch.commands, count, 1, 1);
     ++counters.dispatches;
     batch.work += count * work;
     // A hundredth of the budget is worth starting on while the host records more.
-    if (++batch.dispatches == kDispatchesPerBatch || batch.work > work_per_submission_ / 100) submit();
+    if (++batch.dispatches == kDispatchesPerBatch || batch.work > work_per_submission_ / 100)
+      submit();
   }
 }
 
@@ -141,7 +153,8 @@ VkDeviceSize Queue::stage(std::size_t bytes) {
   return std::exchange(batch.staged_bytes, batch.staged_bytes + round_up(bytes, 256));
 }
 
-void Queue::upload(const Allocator::Block& block, VkDeviceAddress to, const char* from, std::size_t bytes) {
+void Queue::upload(const Allocator::Block& block, VkDeviceAddress to, const char* from,
+                   std::size_t bytes) {
   order(std::array{Access{to, to + bytes, true}});
   ++counters.uploads;
   for (std::size_t done = 0; done < bytes; done += kStagingBytes) {
@@ -153,7 +166,8 @@ void Queue::upload(const Allocator::Block& block, VkDeviceAddress to, const char
   }
 }
 
-void Queue::download(const Allocator::Block& block, char* to, VkDeviceAddress from, std::size_t bytes) {
+void Queue::download(const Allocator::Block& block, char* to, VkDeviceAddress from,
+                     std::size_t bytes) {
   order(std::array{Access{from, from + bytes, false}});
   ++counters.downloads;
   for (std::size_t done = 0; done < bytes; done += kStagingBytes) {
@@ -193,21 +207,25 @@ void Queue::synchronize() {
   ++counters.waits;
   auto* fault = reinterpret_cast<std::int64_t*>(fault_.mapped);
   if (std::exchange(fault[0], 0)) {
-    fail("index " + std::to_string(fault[1]) + " is out of range for a dimension of size " + std::to_string(fault[2]) +
-             ", in an earlier embedding, index_select or loss on Vulkan", Failure::kIndex);
+    fail("index " + std::to_string(fault[1]) + " is out of range for a dimension of size " +
+             std::to_string(fault[2]) + ", in an earlier embedding, index_select or loss on Vulkan",
+         Failure::kIndex);
   }
 }
 
 void Queue::mark_time(std::uint32_t mark) {
   if (adapter_.timestamp_bits == 0) fail("this Vulkan device has no timestamps");
   vk.CmdResetQueryPool(recording().commands, timestamps_, mark, 1);
-  vk.CmdWriteTimestamp(recording().commands, VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, timestamps_, mark);
+  vk.CmdWriteTimestamp(recording().commands, VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, timestamps_,
+                       mark);
 }
 
 double Queue::seconds_between_marks() {
   synchronize();
   std::uint64_t ticks[2];
-  check_alive(vk.GetQueryPoolResults(device_, timestamps_, 0, 2, sizeof ticks, ticks, sizeof ticks[0], VK_QUERY_RESULT_64_BIT), "reading timestamps");
+  check_alive(vk.GetQueryPoolResults(device_, timestamps_, 0, 2, sizeof ticks, ticks,
+                                     sizeof ticks[0], VK_QUERY_RESULT_64_BIT),
+              "reading timestamps");
   const std::uint64_t valid = ~std::uint64_t{0} >> (64 - adapter_.timestamp_bits);
   return ((ticks[1] - ticks[0]) & valid) * 1e-9 * adapter_.properties.limits.timestampPeriod;
 }

@@ -16,7 +16,8 @@ struct Access {
 };
 
 struct QueueCounters {
-  std::uint64_t dispatches = 0, barriers = 0, submissions = 0, uploads = 0, downloads = 0, waits = 0;
+  std::uint64_t dispatches = 0, barriers = 0, submissions = 0, uploads = 0, downloads = 0,
+                waits = 0;
 };
 
 class Queue {
@@ -27,9 +28,11 @@ class Queue {
 
   // `work` estimates a workgroup's time in multiply-adds. Long jobs are cut between workgroups,
   // into submissions that a desktop's watchdog leaves alone.
-  void dispatch(VkPipeline pipeline, std::span<const std::byte> arguments, std::span<const Access> accesses, Index groups, double work);
+  void dispatch(VkPipeline pipeline, std::span<const std::byte> arguments,
+                std::span<const Access> accesses, Index groups, double work);
   // Returns once the host's bytes have been staged.
-  void upload(const Allocator::Block& block, VkDeviceAddress to, const char* from, std::size_t bytes);
+  void upload(const Allocator::Block& block, VkDeviceAddress to, const char* from,
+              std::size_t bytes);
   void download(const Allocator::Block& block, char* to, VkDeviceAddress from, std::size_t bytes);
   // Waits for all work, and reports an index that a shader found out of range.
   void synchronize();

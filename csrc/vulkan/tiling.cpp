@@ -16,7 +16,8 @@ int shared_bytes(const Tiling& tiling, DType dtype) {
   const int real = size_of(compute_type(dtype)), spilled_row = (tiling.side + 4) * real;
   const int tile_row = tiling.matrix ? (tiling.side + 8) * 2 : spilled_row;
   const int per_line = 2 * tiling.rows * real + tiling.side * (4 * real + 4) + 64;
-  return (tiling.slots * tiling.rows + tiling.side) * tile_row + tiling.rows * spilled_row + per_line;
+  return (tiling.slots * tiling.rows + tiling.side) * tile_row + tiling.rows * spilled_row +
+         per_line;
 }
 
 // Whether the threads divide the tile as the shaders assume.
@@ -25,21 +26,27 @@ bool divides(const Tiling& tiling, const Limits& limits) {
   if (tiling.threads < limits.subgroup || tiling.threads > limits.max_threads) return false;
   if (sharers < 1 || sharers > quads || sharers > limits.subgroup) return false;
   if (!tiling.matrix) return tiling.threads / tiling.across <= tiling.rows;
-  return tiling.rows >= tiling.side && tiling.rows / (tiling.threads / limits.subgroup) >= tiling.matrix->m;
+  return tiling.rows >= tiling.side &&
+         tiling.rows / (tiling.threads / limits.subgroup) >= tiling.matrix->m;
 }
 
 // Completes a shape with as many accumulators and resident tiles as fit, if any do.
 std::optional<Tiling> fit(Tiling tiling, const Limits& limits, const TileDemand& demand) {
   const bool attention = demand.resident_widths.has_value();
-  const int per_tile = tiling.rows * tiling.side / tiling.threads * size_of(compute_type(demand.dtype)) / 4;
+  const int per_tile =
+      tiling.rows * tiling.side / tiling.threads * size_of(compute_type(demand.dtype)) / 4;
   // Scores, their bias and gradient, and the factors on their way in take registers too.
-  const int spare = tile_registers(tiling.threads) / std::max(per_tile, 1) - (attention ? 2 + demand.results : 1);
+  const int spare =
+      tile_registers(tiling.threads) / std::max(per_tile, 1) - (attention ? 2 + demand.results : 1);
   if (!divides(tiling, limits) || spare < demand.results) return std::nullopt;
   const Index most = attention ? (limits.few_shapes ? 4 : 8) : tiling.rows / tiling.side;
-  const Index wanted = limits.few_shapes ? most : std::min(ceil_div(demand.cols, tiling.side), most);
+  const Index wanted =
+      limits.few_shapes ? most : std::min(ceil_div(demand.cols, tiling.side), most);
   tiling.chunks = std::clamp<Index>(wanted, 1, spare / demand.results);
   if (attention) {
-    const auto tiles = [&](Index width) { return width < 0 ? 0 : std::max<Index>(1, ceil_div(width, tiling.side)); };
+    const auto tiles = [&](Index width) {
+      return width < 0 ? 0 : std::max<Index>(1, ceil_div(width, tiling.side));
+    };
     tiling.slots = 1 + tiles(demand.resident_widths->first) + tiles(demand.resident_widths->second);
     if (limits.few_shapes) tiling.slots = tiling.slots <= 1 + 2 * most ? 1 + 2 * most : 1;
     if (shared_bytes(tiling, demand.dtype) > limits.shared_bytes) tiling.slots = 1;
@@ -53,13 +60,20 @@ std::optional<Tiling> fit(Tiling tiling, const Limits& limits, const TileDemand&
 Tiling choose_tiling(const Limits& limits, const TileDemand& demand) {
   const auto matrix = limits.matrix_for(demand.dtype);
   const bool attention = demand.resident_widths.has_value();
-  const Index tallest = limits.few_shapes ? 32 : std::clamp<Index>(std::bit_ceil<std::uint64_t>(demand.rows), 16, 128);
-  const Index widest = limits.few_shapes ? 16 : std::clamp<Index>(std::bit_ceil<std::uint64_t>(demand.cols), 16, matrix ? 64 : 32);
+  const Index tallest = limits.few_shapes
+                            ? 32
+                            : std::clamp<Index>(std::bit_ceil<std::uint64_t>(demand.rows), 16, 128);
+  const Index widest =
+      limits.few_shapes
+          ? 16
+          : std::clamp<Index>(std::bit_ceil<std::uint64_t>(demand.cols), 16, matrix ? 64 : 32);
   // Slicing attention's columns repeats its scores, so avoiding that comes first. Then larger
   // tiles read less memory per product, and fewer threads less shared memory.
   const auto merit = [&](const Tiling& t) {
     const Index slices = attention && !limits.few_shapes ? t.column_slices(demand.cols) : 0;
-    return std::tuple(-std::max<Index>(t.rows - tallest, 0), -slices, t.rows * t.side * (attention ? 1 : t.chunks), t.side, t.slots > 1, t.chunks, -t.threads);
+    return std::tuple(-std::max<Index>(t.rows - tallest, 0), -slices,
+                      t.rows * t.side * (attention ? 1 : t.chunks), t.side, t.slots > 1, t.chunks,
+                      -t.threads);
   };
   std::optional<Tiling> best;
   for (int side = widest; side >= 16; side /= 2) {

@@ -19,7 +19,9 @@ struct Tiling {
   std::optional<MatrixShape> matrix;
   int shared_bytes;
 
-  Index column_slices(Index cols) const { return std::max<Index>(1, ceil_div(cols, chunks * side)); }
+  Index column_slices(Index cols) const {
+    return std::max<Index>(1, ceil_div(cols, chunks * side));
+  }
   double multiply_adds() const { return 1.0 * rows * side * side; }  // of one tile product
 };
 
@@ -27,6 +29,8 @@ Tiling choose_tiling(const Limits& limits, const TileDemand& demand);
 
 // The most tile products that a workgroup does in one dispatch. On a GPU that keeps a dispatch
 // within the watchdog's patience. Lavapipe silently ends a thread's loops after 65,535 iterations.
-inline int products_per_round(const Limits& limits) { return limits.kind == DeviceKind::kSoftware ? 256 : 8192; }
+inline int products_per_round(const Limits& limits) {
+  return limits.kind == DeviceKind::kSoftware ? 256 : 8192;
+}
 
 }  // namespace flash::vulkan

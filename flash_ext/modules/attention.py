@@ -17,6 +17,9 @@ class MultiheadAttention(nn.MultiheadAttention):
     needs no mask. A query that sees no key attends to nothing, where torch can give NaN.
     """
 
+    # Set by `flash_ext.distributed.sequence_parallel`, to take the kernel's place.
+    _across_ranks = None
+
     def forward(
         self,
         query: Tensor,
@@ -129,9 +132,15 @@ class MultiheadAttention(nn.MultiheadAttention):
         offsets: list[Tensor] | None,
     ) -> tuple[Tensor, Tensor | None]:
         dropout_p = float(self.dropout) if self.training else 0.0
-        if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript skips only this exact form)
+        if not torch.jit.is_scripting():
+            if self._across_ranks is not None:
+                return self._across_ranks(
+                    q, k, v, masks, dropout_p, causal, need_weights, offsets
+                ), None
             if offsets is not None or not (need_weights or unfused.exporting()):
-                return _on_kernel(q, k, v, masks, dropout_p, causal, offsets), None
+                return functional.solve(describe(q, k, v, masks, dropout_p, causal, offsets))[
+                    0
+                ], None
         return unfused.attention(q, k, v, masks, dropout_p, causal, need_weights)
 
 
@@ -141,7 +150,7 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return F.linear(x, weight, bias)
 
 
-def _on_kernel(
+def describe(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -149,10 +158,11 @@ def _on_kernel(
     dropout_p: float,
     causal: bool,
     offsets: list[Tensor] | None,
-) -> Tensor:
+) -> Problem:
+    """A module's heads and masks as a problem."""
     kernel_types = (torch.bool, torch.float32, q.dtype)
     given = [m if m.dtype in kernel_types else m.to(q.dtype) for m in masks if m is not None]
-    problem = Problem(
+    return Problem(
         q,
         k,
         v,
@@ -164,7 +174,6 @@ def _on_kernel(
         right=0 if causal else UNBOUNDED,
         true_blocks=True,
     )
-    return functional.solve(problem)[0]
 
 
 def packs(module: MultiheadAttention, *masks: Tensor | None) -> bool:

@@ -51,7 +51,7 @@ def _operator_serves(*tensors: Tensor | None) -> bool:
     """Tensor subclasses, modes and the tools behind an export know only torch's `linear`."""
     if torch.overrides.has_torch_function(tensors) or torch.compiler.is_exporting():
         return False
-    return not torch.jit.is_tracing() and all(t is None or native.serves(t) for t in tensors)
+    return not torch.jit.is_tracing() and native.serves(tensors)
 
 
 def linear(

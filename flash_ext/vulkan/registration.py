@@ -5,7 +5,6 @@ import functools
 import os
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from torch.utils import _foreach_utils
 
 from flash_ext import override
 from flash_ext.vulkan import runtime
-from flash_ext.vulkan.extension import _vulkan, cache_folder
+from flash_ext.vulkan.extension import GENERATED, _vulkan, cache_folder
 
 _library = torch.library.Library("aten", "IMPL")
 
@@ -32,7 +31,9 @@ def _register_serialization() -> None:
         if not location.startswith("vulkan"):
             return None
         if (torch.device(location).index or 0) >= runtime.device_count():
-            raise RuntimeError(f"this file holds tensors on {location}, which is not here: load it with map_location='cpu'")
+            raise RuntimeError(
+                f"this file holds tensors on {location}, which is not here: load it with map_location='cpu'"
+            )
         return _bytes_of(storage).to(location).untyped_storage()
 
     torch.serialization.register_package(27, tag, restore)
@@ -53,8 +54,12 @@ def _for_vulkan(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
 
 def _teach_torch() -> None:
     """Where torch's Python goes by a fixed list of devices."""
-    _for_vulkan(UntypedStorage, "clone", lambda _, storage: _bytes_of(storage).clone().untyped_storage())
-    _for_vulkan(torch._tensor_str, "_tensor_str", lambda text, tensor, indent: text(tensor.cpu(), indent))
+    _for_vulkan(
+        UntypedStorage, "clone", lambda _, storage: _bytes_of(storage).clone().untyped_storage()
+    )
+    _for_vulkan(
+        torch._tensor_str, "_tensor_str", lambda text, tensor, indent: text(tensor.cpu(), indent)
+    )
     # Optimisers and gradient clipping then default to their multi-tensor forms.
     devices = _foreach_utils._get_foreach_kernels_supported_devices
     for module in (_foreach_utils, optimizer):
@@ -67,7 +72,7 @@ def register() -> None:
             "import flash_ext.vulkan before the process's first backward pass: "
             "autograd has already counted its devices"
         )
-    _vulkan.set_folders(os.fspath(Path(__file__).with_name("spirv")), os.fspath(cache_folder()))
+    _vulkan.set_folders(os.fspath(GENERATED / "shaders"), os.fspath(cache_folder()))
     atexit.register(_vulkan.finish)
     torch._register_device_module("vulkan", sys.modules["flash_ext.vulkan"])
     _register_serialization()

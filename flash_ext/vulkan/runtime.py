@@ -20,7 +20,9 @@ def _index(which: Device) -> int:
         which = which.index
     index = current_device() if which is None else which
     if not 0 <= index < device_count():
-        raise ArgumentError(f"there is no device vulkan:{index}: {why_unavailable() or f'only {device_count()} in all'}")
+        raise ArgumentError(
+            f"there is no device vulkan:{index}: {why_unavailable() or f'only {device_count()} in all'}"
+        )
     return index
 
 
@@ -116,7 +118,9 @@ def set_per_process_memory_fraction(fraction: float, device: Device = None) -> N
     """Beyond this share of the device's memory, allocations raise `torch.OutOfMemoryError`."""
     if not 0 <= fraction <= 1:
         raise ArgumentError(f"fraction must lie in [0, 1], not {fraction}")
-    _vulkan.set_memory_limit(_index(device), int(fraction * get_device_properties(device).total_memory))
+    _vulkan.set_memory_limit(
+        _index(device), int(fraction * get_device_properties(device).total_memory)
+    )
 
 
 def get_rng_state(device: Device = None) -> Tensor:

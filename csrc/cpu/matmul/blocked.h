@@ -55,8 +55,12 @@ class alignas(kCacheLine) BlockedProduct {
       for (Index j = 0; j < cols.size(); j += kPanelCols) {
         const Range panel = cols.piece(cols.begin + j, kPanelCols);
         pack(job_.right.block(depth, panel), right_);
+        lookahead_.clear();
+        const Range next = cols.piece(panel.end, kPanelCols);
+        const Matrix ahead = job_.right.block(depth, next);
+        if (!next.empty()) lookahead_.add(ahead.row_stride == 1 ? ahead.transposed() : ahead);
         product<T>(left, right_, {rows.size(), panel.size(), depth.size()},
-                   Into<T>{sums, addend}.from(0, j));
+                   Into<T>{sums, addend}.from(0, j), lookahead_);
       }
     }
     if (!in_place_) write_rows<T>(out, sums, Uniform<T>{1});
@@ -80,6 +84,7 @@ class alignas(kCacheLine) BlockedProduct {
   const Matmul& job_;
   Index depth_;
   bool in_place_;
+  Lookahead lookahead_;
   RowBuffer<T> left_, right_, bias_, sums_;
 };
 

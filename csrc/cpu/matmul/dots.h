@@ -17,13 +17,28 @@ FLASH_INLINE Vec<T> sum_each(Vec<T>* sums) {
   return sums[0];
 }
 
+// out[i] = a[i] . b[i], for matrices of any strides.
+template <class T, class StoredA, class StoredB>
+void row_dots(const Matrix a, const Matrix b, T* out) {
+  for (Index i = 0; i < a.rows; ++i) {
+    Vec<T> sum{};
+    for (Index d = 0; d < a.cols; d += kLanes<T>) {
+      sum += load_as<T>(a.row<StoredA>(i) + d * a.col_stride, a.cols - d, a.col_stride) *
+             load_as<T>(b.row<StoredB>(i) + d * b.col_stride, b.cols - d, b.col_stride);
+    }
+    out[i] = sum_lanes<T>(sum);
+  }
+}
+
 // c[i][j] = a[i] . b[j]. Rows hold zeros from `size.depth` to the end of their last vector.
 template <class T, int kCols = std::min(4, kLanes<T> / 2)>
-void dots(Rows<T> a, Rows<T> b, Extent size, Rows<T> c) {
+void dots(Rows<T> a, Rows<T> b, Extent size, Rows<T> c, Lookahead& lookahead) {
   constexpr int kRows = std::min(8, kLanes<T> / kCols);
   Index j = 0;
   for (; j + kCols <= size.cols; j += kCols) {
     for (Index i = 0; i < size.rows; i += kRows) {
+      // These products are bound by memory, so they fetch for the next one too.
+      lookahead.advance(2 * kRows * size.depth * sizeof(T));
       const T* left[kRows];
       FLASH_UNROLL for (int r = 0; r < kRows; ++r) left[r] = a[std::min(i + r, size.rows - 1)];
       Vec<T> sums[kLanes<T>] = {};
@@ -43,7 +58,8 @@ void dots(Rows<T> a, Rows<T> b, Extent size, Rows<T> c) {
   }
   if constexpr (kCols > 1) {
     if (j < size.cols)
-      dots<T, kCols / 2>(a, b.from(j), {size.rows, size.cols - j, size.depth}, c.from(0, j));
+      dots<T, kCols / 2>(a, b.from(j), {size.rows, size.cols - j, size.depth}, c.from(0, j),
+                         lookahead);
   }
 }
 

@@ -3,44 +3,9 @@
 
 FLASH_TARGET_BEGIN("avx512f,avx512dq,avx512bw,avx512vl,avx2,fma,f16c")
 
-namespace flash::cpu {
-namespace {
+#include "cpu/simd/avx512.h"
 
-constexpr int kVectorBytes = 64;
-constexpr int kTileVectors = 4, kTileAccumulators = 24;
-
-using Floats = Pack<float, 16>;
-using Doubles = Pack<double, 8>;
-using Shorts = Pack<std::uint16_t, 16>;
-using Words = Pack<std::uint32_t, 16>;
-using Bytes = Pack<std::uint8_t, 16>;
-
-// The zero-masking forms, because GCC 12 warns of the plain ones' undefined operand.
-constexpr __mmask16 kAll = 0xFFFF;
-
-FLASH_INLINE Floats maximum(Floats a, Floats b) { return _mm512_maskz_max_ps(kAll, a, b); }
-FLASH_INLINE Doubles maximum(Doubles a, Doubles b) { return _mm512_maskz_max_pd(0xFF, a, b); }
-FLASH_INLINE Words widen(Bytes x) { return Words(_mm512_maskz_cvtepu8_epi32(kAll, __m128i(x))); }
-FLASH_INLINE Words widen(Shorts x) { return Words(_mm512_maskz_cvtepu16_epi32(kAll, __m256i(x))); }
-FLASH_INLINE Shorts narrow(Words x) {
-  return Shorts(_mm512_maskz_cvtepi32_epi16(kAll, __m512i(x)));
-}
-FLASH_INLINE Floats from_half(Shorts x) { return _mm512_maskz_cvtph_ps(kAll, __m256i(x)); }
-FLASH_INLINE Shorts to_half(Floats x) {
-  return Shorts(_mm512_maskz_cvtps_ph(kAll, x, _MM_FROUND_TO_NEAREST_INT));
-}
-
-constexpr int kSmallestMaskedElement = 1;
-FLASH_INLINE __m512i load_masked(const void* from, Index bytes) {
-  return _mm512_maskz_loadu_epi8((1ull << bytes) - 1, from);
-}
-FLASH_INLINE void store_masked(void* to, Words x, Index bytes) {
-  _mm512_mask_storeu_epi8(to, (1ull << bytes) - 1, __m512i(x));
-}
-
-}  // namespace
-}  // namespace flash::cpu
-
+// After the primitives that it builds on.
 #include "cpu/instantiate.h"
 
 namespace flash::cpu {

@@ -45,6 +45,12 @@ struct SplitExponent {
 // e^x for x <= 0.
 template <class T>
 FLASH_INLINE Vec<T> exp_nonpositive(Vec<T> x) {
+#ifdef FLASH_SCALES_BY_POWERS
+  if constexpr (std::is_same_v<T, float>) {
+    const Floats y = x * std::numbers::log2e_v<T>, fraction = fraction_of(y);
+    return scale_by_rounded(polynomial(fraction, kExp2Float) * fraction + 1, y);
+  }
+#endif
   const SplitExponent<T> y(x * std::numbers::log2e_v<T>);
   if constexpr (std::is_same_v<T, float>) {
     return (polynomial(y.fraction, kExp2Float) * y.fraction + 1) * y.power;

@@ -7,6 +7,7 @@
 #include <cstring>
 
 #include "cpu/kernels.h"
+#include "cpu/pages.h"
 #include "torch/cpu/products.h"
 
 namespace flash::binding {
@@ -35,8 +36,14 @@ std::string backend::device_name() { return "cpu"; }
 
 AtenTensorHandle backend::allocate(const Shape& shape, const Shape& strides, std::int32_t dtype) {
   AtenTensorHandle handle = nullptr;
-  const auto status = aoti_torch_empty_strided(std::ssize(shape), shape.data(), strides.data(), dtype, aoti_torch_device_type_cpu(), 0, &handle);
+  const auto status = aoti_torch_empty_strided(std::ssize(shape), shape.data(), strides.data(),
+                                               dtype, aoti_torch_device_type_cpu(), 0, &handle);
   require(status == AOTI_TORCH_SUCCESS, "not enough memory for a result of shape ", shape);
+  Index bytes = 0;
+  void* data = nullptr;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_size(handle, &bytes));
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_data_ptr(handle, &data));
+  cpu::map_ahead(data, bytes, torch_threads());
   return handle;
 }
 
@@ -44,24 +51,30 @@ void backend::zero(const Tensor& dense) {
   std::memset(dense.matrix().data, 0, dense.numel() * size_of(dense.dtype()));
 }
 
-void backend::attention_forward(const Problem& problem) { cpu::kernels().forward(problem, torch_threads()); }
+void backend::attention_forward(const Problem& problem) {
+  cpu::kernels().forward(problem, torch_threads());
+}
 
-void backend::attention_backward(const Call& call, const Gradients& gradients, std::span<const Tensor>) {
+void backend::attention_backward(const Call& call, const Gradients& gradients,
+                                 std::span<const Tensor>) {
   cpu::kernels().backward(call.problem, gradients, torch_threads());
 }
 
-void backend::multiply(Factor left, Factor right, const std::optional<Tensor>& bias, Factor out, const Epilogue& then) {
+void backend::multiply(Factor left, Factor right, const std::optional<Tensor>& bias, Factor out,
+                       const Epilogue& then) {
   // With a side shorter than this, packing costs more than our product gains.
   constexpr Index kLeastSide = 16;
   const Matmul job{left.matrix, right.matrix, bias ? bias->matrix() : Matrix{}, out.matrix};
-  if (own_product[int(job.out.dtype)] && std::min({job.out.rows, job.out.cols, job.left.cols}) >= kLeastSide) {
+  if (own_product[int(job.out.dtype)] &&
+      std::min({job.out.rows, job.out.cols, job.left.cols}) >= kLeastSide) {
     ++cpu::counters().products;
     return cpu::kernels().matmul(job, then, torch_threads());
   }
   const auto view = [](Factor factor) { return factor.owner.view_as(factor.matrix); };
   const Tensor c = view(out), a = view(left), b = view(right);
-  TORCH_ERROR_CODE_CHECK(bias ? aoti_torch_cpu_addmm_out(c.handle(), bias->handle(), a.handle(), b.handle(), 1, 1)
-                              : aoti_torch_cpu_mm_out(c.handle(), a.handle(), b.handle()));
+  TORCH_ERROR_CODE_CHECK(
+      bias ? aoti_torch_cpu_addmm_out(c.handle(), bias->handle(), a.handle(), b.handle(), 1, 1)
+           : aoti_torch_cpu_mm_out(c.handle(), a.handle(), b.handle()));
   if (!then.is_identity()) epilogue(then);
 }
 

@@ -22,6 +22,7 @@ PYBIND11_MODULE(_C, module) {
       },
       py::arg("float32"), py::arg("bfloat16"), py::arg("float16"));
   module.def("products_run", [] { return cpu::counters().products.load(); });
+  module.def("paired_calls", [] { return cpu::counters().paired_calls.load(); });
   module.def("scores_computed", [] { return cpu::counters().scores.load(); });
   module.def("workers_started", [] { return cpu::counters().workers.load(); });
   module.def(

@@ -26,37 +26,49 @@ void on_its_device(StableIValue* stack, std::uint64_t arguments, std::uint64_t r
 
 }  // namespace
 
-bool backend::owns(const torch::stable::Tensor& tensor) { return unwrapped(tensor.get()).device() == current(); }
+bool backend::owns(const torch::stable::Tensor& tensor) {
+  return unwrapped(tensor.get()).device() == current();
+}
 
 std::string backend::device_name() { return current().str(); }
 
 AtenTensorHandle backend::allocate(const Shape& shape, const Shape& strides, std::int32_t dtype) {
   const auto options = at::TensorOptions(current()).dtype(static_cast<at::ScalarType>(dtype));
-  return reinterpret_cast<AtenTensorHandle>(new at::Tensor(at::empty_strided(shape, strides, options)));
+  return reinterpret_cast<AtenTensorHandle>(
+      new at::Tensor(at::empty_strided(shape, strides, options)));
 }
 
 void backend::zero(const Tensor& dense) { unwrapped(dense.handle()).zero_(); }
 
-void backend::attention_forward(const Problem& problem) { vulkan::attention_forward(runtime(), problem); }
+void backend::attention_forward(const Problem& problem) {
+  vulkan::attention_forward(runtime(), problem);
+}
 
-void backend::attention_backward(const Call& call, const Gradients& gradients, std::span<const Tensor> bias_grads) {
+void backend::attention_backward(const Call& call, const Gradients& gradients,
+                                 std::span<const Tensor> bias_grads) {
   at::Tensor sink_rows, shift_rows;
   const auto rows_for = [&](int b) -> at::Tensor* {
     if (!gradients.biases[b] || gradients.biases[b].layout().col_stride != 0) return nullptr;
     return b == kSinks ? &sink_rows : &shift_rows;
   };
   for (int b = 0; b < kBiases; ++b) {
-    if (at::Tensor* rows = rows_for(b)) *rows = at::empty(call.shape_with(1), unwrapped(bias_grads[b].handle()).options());
+    if (at::Tensor* rows = rows_for(b))
+      *rows = at::empty(call.shape_with(1), unwrapped(bias_grads[b].handle()).options());
   }
-  vulkan::attention_backward(runtime(), call.problem, gradients, device::data_of(sink_rows), device::data_of(shift_rows));
+  vulkan::attention_backward(runtime(), call.problem, gradients, device::data_of(sink_rows),
+                             device::data_of(shift_rows));
   for (int b = 0; b < kBiases; ++b) {
-    if (const at::Tensor* rows = rows_for(b)) unwrapped(bias_grads[b].handle()).copy_(rows->sum_to_size(bias_grads[b].shape()));
+    if (const at::Tensor* rows = rows_for(b))
+      unwrapped(bias_grads[b].handle()).copy_(rows->sum_to_size(bias_grads[b].shape()));
   }
 }
 
-void backend::multiply(Factor left, Factor right, const std::optional<Tensor>& bias, Factor out, const Epilogue& then) {
+void backend::multiply(Factor left, Factor right, const std::optional<Tensor>& bias, Factor out,
+                       const Epilogue& then) {
   const Operand addend = bias ? Operand(bias->matrix()) : Operand();
-  vulkan::matmul(runtime(), {1, Operand(left.matrix), Operand(right.matrix), addend, Operand(out.matrix)}, then);
+  vulkan::matmul(runtime(),
+                 {1, Operand(left.matrix), Operand(right.matrix), addend, Operand(out.matrix)},
+                 then);
 }
 
 void backend::epilogue(const Epilogue& job) { vulkan::epilogue(runtime(), job); }

@@ -13,10 +13,14 @@ namespace gpu = vulkan::gpu;
 using at::Tensor;
 using vulkan::Compute;
 
-inline vulkan::Device& runtime_of(const Tensor& tensor) { return vulkan::Device::get(tensor.device().index()); }
+inline vulkan::Device& runtime_of(const Tensor& tensor) {
+  return vulkan::Device::get(tensor.device().index());
+}
 // Null for a tensor that is undefined or empty.
 inline char* data_of(const Tensor& tensor) {
-  return tensor.defined() && tensor.numel() ? static_cast<char*>(const_cast<void*>(tensor.const_data_ptr())) : nullptr;
+  return tensor.defined() && tensor.numel()
+             ? static_cast<char*>(const_cast<void*>(tensor.const_data_ptr()))
+             : nullptr;
 }
 
 // Torch's thread-local current device.
@@ -25,12 +29,20 @@ c10::Allocator* allocator();
 
 // The shaders' name for a type, if this device can load and store it.
 std::optional<int> storage_type(at::ScalarType type, const vulkan::Limits& limits);
-inline int storage_type(const Tensor& tensor) { return *storage_type(tensor.scalar_type(), runtime_of(tensor).limits()); }
-inline bool is_supported(const Tensor& tensor) { return storage_type(tensor.scalar_type(), runtime_of(tensor).limits()).has_value(); }
-inline bool is_supported_float(const Tensor& tensor) { return tensor.is_floating_point() && is_supported(tensor); }
+inline int storage_type(const Tensor& tensor) {
+  return *storage_type(tensor.scalar_type(), runtime_of(tensor).limits());
+}
+inline bool is_supported(const Tensor& tensor) {
+  return storage_type(tensor.scalar_type(), runtime_of(tensor).limits()).has_value();
+}
+inline bool is_supported_float(const Tensor& tensor) {
+  return tensor.is_floating_point() && is_supported(tensor);
+}
 
 inline Compute compute_for(at::ScalarType type) {
-  return type == at::kDouble ? Compute::kFloat64 : at::isFloatingType(type) ? Compute::kFloat32 : Compute::kInt64;
+  return type == at::kDouble        ? Compute::kFloat64
+         : at::isFloatingType(type) ? Compute::kFloat32
+                                    : Compute::kInt64;
 }
 
 // Raises unless all that are defined share the first one's device.
@@ -50,7 +62,8 @@ template <auto kFunction>
 void try_shader(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   static const auto kernel = c10::KernelFunction::makeFromUnboxedFunction(TORCH_FN(kFunction));
   // Unboxing moves out of the stack.
-  const c10::SmallVector<c10::IValue, 8> arguments(torch::jit::last(stack, op.schema().arguments().size()));
+  const c10::SmallVector<c10::IValue, 8> arguments(
+      torch::jit::last(stack, op.schema().arguments().size()));
   try {
     kernel.callBoxed(op, keys, stack);
   } catch (const NotCovered&) {

@@ -22,10 +22,14 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     setDevice(device);
     return previous;
   }
-  c10::Stream getStream(c10::Device device) const override { return c10::Stream(c10::Stream::DEFAULT, device); }
+  c10::Stream getStream(c10::Device device) const override {
+    return c10::Stream(c10::Stream::DEFAULT, device);
+  }
   c10::Stream getDefaultStream(c10::Device device) const override { return getStream(device); }
   c10::Stream exchangeStream(c10::Stream stream) const override { return stream; }
-  c10::DeviceIndex deviceCount() const noexcept override { return vulkan::adapters().usable.size(); }
+  c10::DeviceIndex deviceCount() const noexcept override {
+    return vulkan::adapters().usable.size();
+  }
 };
 
 struct Allocator final : c10::Allocator {
@@ -79,8 +83,9 @@ c10::Allocator* allocator() {
 
 std::optional<int> storage_type(at::ScalarType type, const vulkan::Limits& limits) {
   constexpr std::pair<at::ScalarType, int> kTypes[] = {
-      {at::kFloat, gpu::kFloat32}, {at::kHalf, gpu::kFloat16}, {at::kBFloat16, gpu::kBFloat16}, {at::kLong, gpu::kInt64},
-      {at::kBool, gpu::kBool},     {at::kInt, gpu::kInt32},    {at::kShort, gpu::kInt16},       {at::kChar, gpu::kInt8}, {at::kByte, gpu::kUInt8}};
+      {at::kFloat, gpu::kFloat32}, {at::kHalf, gpu::kFloat16}, {at::kBFloat16, gpu::kBFloat16},
+      {at::kLong, gpu::kInt64},    {at::kBool, gpu::kBool},    {at::kInt, gpu::kInt32},
+      {at::kShort, gpu::kInt16},   {at::kChar, gpu::kInt8},    {at::kByte, gpu::kUInt8}};
   for (const auto& [ours, theirs] : kTypes) {
     if (ours == type) return theirs;
   }
@@ -91,7 +96,8 @@ void check_same_device(std::initializer_list<std::reference_wrapper<const Tensor
   const Tensor& first = *tensors.begin();
   for (const Tensor& tensor : tensors) {
     TORCH_CHECK(!tensor.defined() || tensor.device() == first.device(),
-                "Expected all tensors to be on the same device, but found ", first.device(), " and ", tensor.device());
+                "Expected all tensors to be on the same device, but found ", first.device(),
+                " and ", tensor.device());
   }
 }
 

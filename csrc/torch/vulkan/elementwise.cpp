@@ -11,7 +11,8 @@ namespace {
 
 using gpu::Operator;
 
-// `job` holds the immediates. `places` are the positions of the iterator's tensors among its operands.
+// `job` holds the immediates. `places` are the positions of the iterator's tensors among its
+// operands.
 void launch(at::TensorIteratorBase& tensors, vulkan::Elementwise& job, c10::ArrayRef<int> places) {
   if (!tensors.can_use_32bit_indexing() || tensors.ndim() > gpu::kRank) {
     // Halving the outermost dimension ends with one fewer.
@@ -25,18 +26,23 @@ void launch(at::TensorIteratorBase& tensors, vulkan::Elementwise& job, c10::Arra
   for (int i = 0; i < tensors.ntensors(); ++i) {
     job.types[places[i]] = storage_type(tensors.tensor(i));
     job.segments[0].operands[places[i]] = reinterpret_cast<std::uint64_t>(tensors.data_ptr(i));
-    for (int dim = 0; dim < tensors.ndim(); ++dim) job.strides[places[i]][dim] = tensors.strides(i)[dim] / tensors.element_size(i);
+    for (int dim = 0; dim < tensors.ndim(); ++dim)
+      job.strides[places[i]][dim] = tensors.strides(i)[dim] / tensors.element_size(i);
   }
   vulkan::elementwise(runtime_of(tensors.tensor(0)), job);
 }
 
 // The type that an operator computes in. A copy takes the type that it reads, unless it widens.
-at::ScalarType common_type(Operator op, Rule rule, const Tensor& out, c10::ArrayRef<Tensor> operands) {
+at::ScalarType common_type(Operator op, Rule rule, const Tensor& out,
+                           c10::ArrayRef<Tensor> operands) {
   if (rule == Rule::kAssigning) {
-    return (op == Operator::Copy && out.scalar_type() != at::kDouble ? operands[0] : out).scalar_type();
+    return (op == Operator::Copy && out.scalar_type() != at::kDouble ? operands[0] : out)
+        .scalar_type();
   }
   const at::ScalarType type = at::native::result_type(operands);
-  return rule == Rule::kFloating && at::isIntegralType(type, true) ? c10::get_default_dtype_as_scalartype() : type;
+  return rule == Rule::kFloating && at::isIntegralType(type, true)
+             ? c10::get_default_dtype_as_scalartype()
+             : type;
 }
 
 struct Row {
@@ -97,7 +103,8 @@ class TableKernel final : public c10::OperatorKernel {
  public:
   TableKernel(const Row& row, bool only_booleans) : row_(row), only_booleans_(only_booleans) {}
 
-  void operator()(const c10::OperatorHandle& handle, c10::DispatchKeySet, torch::jit::Stack* stack) {
+  void operator()(const c10::OperatorHandle& handle, c10::DispatchKeySet,
+                  torch::jit::Stack* stack) {
     const auto& schema = handle.schema().arguments();
     const auto arguments = torch::jit::last(stack, schema.size());
     c10::SmallVector<Tensor, gpu::kOperands> operands;
@@ -117,9 +124,12 @@ class TableKernel final : public c10::OperatorKernel {
       }
     }
     // An `alpha` of 1 must not turn a sum of booleans into integers.
-    if ((op == Operator::Add || op == Operator::Sub) && arguments[2].toScalar().equal(1)) operands.pop_back();
+    if ((op == Operator::Add || op == Operator::Sub) && arguments[2].toScalar().equal(1))
+      operands.pop_back();
     try {
-      if (only_booleans_) covered_if(std::ranges::all_of(operands, [](const Tensor& t) { return t.scalar_type() == at::kBool; }));
+      if (only_booleans_)
+        covered_if(std::ranges::all_of(
+            operands, [](const Tensor& t) { return t.scalar_type() == at::kBool; }));
       out = apply(op, row_.rule, out, operands);
     } catch (const NotCovered&) {
       return fall_back(handle, stack);
@@ -134,10 +144,12 @@ class TableKernel final : public c10::OperatorKernel {
 };
 
 Tensor& bernoulli_(Tensor& self, double probability, std::optional<at::Generator> generator) {
-  TORCH_CHECK(probability >= 0 && probability <= 1, "bernoulli_ expects p in [0, 1], not ", probability);
+  TORCH_CHECK(probability >= 0 && probability <= 1, "bernoulli_ expects p in [0, 1], not ",
+              probability);
   covered_if(self.numel() <= INT32_MAX);
   const auto seed = at::randint(Index{1} << 62, {}, generator, at::kLong).item<Index>();
-  apply(probability > 0 ? Operator::Bernoulli : Operator::Zero, Rule::kAssigning, self, {}, DropoutBits(seed, 0, 1 - probability));
+  apply(probability > 0 ? Operator::Bernoulli : Operator::Zero, Rule::kAssigning, self, {},
+        DropoutBits(seed, 0, 1 - probability));
   return self;
 }
 
@@ -149,11 +161,13 @@ gpu::Number immediate(Compute compute, const at::Scalar& value) {
   return compute == Compute::kInt64 ? value.toLong() : vulkan::number(compute, value.toDouble());
 }
 
-Tensor apply(Operator op, Rule rule, const Tensor& out, c10::ArrayRef<Tensor> operands, const DropoutBits& random) {
+Tensor apply(Operator op, Rule rule, const Tensor& out, c10::ArrayRef<Tensor> operands,
+             const DropoutBits& random) {
   const at::ScalarType type = common_type(op, rule, out, operands);
   const bool rounds = rule == Rule::kPredicate || rule == Rule::kAssigning;
   covered_if(!at::isComplexType(type) && (op < Operator::Div || at::isFloatingType(type)));
-  TORCH_CHECK(rounds || !out.defined() || at::canCast(type, out.scalar_type()), "result type ", type, " can't be cast to the desired output type ", out.scalar_type());
+  TORCH_CHECK(rounds || !out.defined() || at::canCast(type, out.scalar_type()), "result type ",
+              type, " can't be cast to the desired output type ", out.scalar_type());
 
   vulkan::Elementwise job(op, compute_for(type), 1);
   job.random = random;
@@ -163,7 +177,8 @@ Tensor apply(Operator op, Rule rule, const Tensor& out, c10::ArrayRef<Tensor> op
   c10::SmallVector<int> places{0};
   for (std::size_t i = 0; i < operands.size(); ++i) {
     if (operands[i].is_cpu() && operands[i].dim() == 0) {
-      job.segments[0].operands[i + 1] = immediate(job.compute, (rounds ? operands[i].to(type) : operands[i]).item());
+      job.segments[0].operands[i + 1] =
+          immediate(job.compute, (rounds ? operands[i].to(type) : operands[i]).item());
     } else {
       config.add_const_input(operands[i]);
       places.push_back(i + 1);
@@ -181,7 +196,9 @@ TORCH_LIBRARY_IMPL(aten, Vulkan, library) {
   for (const Row& row : kTable) {
     std::istringstream names(row.names);
     for (std::string name; names >> name;) {
-      library.impl(name.c_str(), torch::CppFunction::makeFromBoxedFunctor(std::make_unique<TableKernel>(row, name.starts_with("bitwise"))));
+      library.impl(name.c_str(),
+                   torch::CppFunction::makeFromBoxedFunctor(
+                       std::make_unique<TableKernel>(row, name.starts_with("bitwise"))));
     }
   }
   library.impl("bernoulli_.float", or_fallback<&bernoulli_>());

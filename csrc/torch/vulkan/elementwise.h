@@ -14,7 +14,8 @@ enum class Rule {
 
 // Runs an operator on operands that broadcast and that may be CPU scalars. Allocates `out` if it is
 // undefined. Throws NotCovered for a type that the device lacks.
-Tensor apply(gpu::Operator op, Rule rule, const Tensor& out, c10::ArrayRef<Tensor> operands, const DropoutBits& random = {});
+Tensor apply(gpu::Operator op, Rule rule, const Tensor& out, c10::ArrayRef<Tensor> operands,
+             const DropoutBits& random = {});
 
 // A number as an operand, which promotes as Python's numbers do.
 Tensor wrapped(const at::Scalar& value);

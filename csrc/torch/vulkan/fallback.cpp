@@ -13,7 +13,9 @@ std::map<std::string, std::uint64_t> counts;
 void check_devices(c10::ArrayRef<c10::IValue> arguments) {
   Tensor first;
   const auto visit = [&](const Tensor& tensor) {
-    if (!tensor.defined() || (tensor.is_cpu() && (tensor.dim() == 0 || !tensor.is_floating_point()))) return;
+    if (!tensor.defined() ||
+        (tensor.is_cpu() && (tensor.dim() == 0 || !tensor.is_floating_point())))
+      return;
     if (!first.defined()) first = tensor;
     check_same_device({first, tensor});
   };
@@ -30,7 +32,9 @@ void fall_back(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   std::unique_lock lock(counts_mutex);
   const bool first = counts[op.schema().name()]++ == 0;
   lock.unlock();
-  if (first) TORCH_WARN(op.schema().name(), " has no Vulkan shader for these arguments, and runs on the CPU.");
+  if (first)
+    TORCH_WARN(op.schema().name(),
+               " has no Vulkan shader for these arguments, and runs on the CPU.");
   at::native::cpu_fallback(op, stack, /*error_on_views=*/true);
 }
 
@@ -39,7 +43,9 @@ std::map<std::string, std::uint64_t> fallback_counts() {
   return counts;
 }
 
-TORCH_LIBRARY_IMPL(_, Vulkan, library) { library.fallback(torch::CppFunction::makeFromBoxedFunction<&fall_back>()); }
+TORCH_LIBRARY_IMPL(_, Vulkan, library) {
+  library.fallback(torch::CppFunction::makeFromBoxedFunction<&fall_back>());
+}
 
 // These have a kernel for every device, which fails on one that it does not know.
 TORCH_LIBRARY_IMPL(aten, Vulkan, library) {

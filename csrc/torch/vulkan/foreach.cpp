@@ -24,7 +24,8 @@ constexpr std::pair<const char*, Operator> kTable[] = {
 };
 
 bool is_like(const Tensor& tensor, const Tensor& first) {
-  return tensor.device() == first.device() && tensor.scalar_type() == first.scalar_type() && tensor.is_contiguous() && tensor.numel() <= INT32_MAX;
+  return tensor.device() == first.device() && tensor.scalar_type() == first.scalar_type() &&
+         tensor.is_contiguous() && tensor.numel() <= INT32_MAX;
 }
 
 bool is_uniform(const std::vector<Tensor>& list) {
@@ -33,7 +34,8 @@ bool is_uniform(const std::vector<Tensor>& list) {
 }
 
 // Makes an argument operand `index` of every segment. Returns whether it has a form that allows it.
-bool add_operand(vulkan::Elementwise& job, int index, const c10::IValue& argument, const std::vector<Tensor>& first) {
+bool add_operand(vulkan::Elementwise& job, int index, const c10::IValue& argument,
+                 const std::vector<Tensor>& first) {
   const bool is_list = argument.isList();
   if (is_list && argument.toListRef().size() != first.size()) return false;
   for (std::size_t i = 0; i < first.size(); ++i) {
@@ -44,8 +46,10 @@ bool add_operand(vulkan::Elementwise& job, int index, const c10::IValue& argumen
       continue;
     }
     const Tensor& tensor = value.toTensor();
-    if (is_list ? !is_like(tensor, first[0]) || tensor.sizes() != first[i].sizes()
-                : tensor.dim() > 0 || tensor.device() != first[0].device() || !is_supported(tensor) || tensor.scalar_type() > std::max(first[0].scalar_type(), at::kFloat)) {
+    if (is_list
+            ? !is_like(tensor, first[0]) || tensor.sizes() != first[i].sizes()
+            : tensor.dim() > 0 || tensor.device() != first[0].device() || !is_supported(tensor) ||
+                  tensor.scalar_type() > std::max(first[0].scalar_type(), at::kFloat)) {
       return false;
     }
     job.types[index] = storage_type(tensor);
@@ -64,7 +68,8 @@ class ForeachKernel final : public c10::OperatorKernel {
  public:
   explicit ForeachKernel(Operator op) : op_(op) {}
 
-  void operator()(const c10::OperatorHandle& handle, c10::DispatchKeySet, torch::jit::Stack* stack) {
+  void operator()(const c10::OperatorHandle& handle, c10::DispatchKeySet,
+                  torch::jit::Stack* stack) {
     const auto arguments = torch::jit::last(stack, handle.schema().arguments().size());
     const std::vector<Tensor> first = arguments[0].toTensorVector();
     if (!is_uniform(first)) return one_by_one(handle, stack);
@@ -75,7 +80,8 @@ class ForeachKernel final : public c10::OperatorKernel {
     }
     const bool in_place = handle.schema().returns().empty();
     c10::List<Tensor> results;
-    for (const Tensor& tensor : first) results.push_back(in_place ? tensor : at::empty_like(tensor));
+    for (const Tensor& tensor : first)
+      results.push_back(in_place ? tensor : at::empty_like(tensor));
     add_operand(job, 0, results, first);
     vulkan::elementwise(runtime_of(first[0]), job);
 
@@ -91,11 +97,21 @@ class ForeachKernel final : public c10::OperatorKernel {
 void foreach_norm(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
   const auto arguments = torch::jit::last(stack, 3);
   const std::vector<Tensor> list = arguments[0].toTensorVector();
-  if (!is_uniform(list) || !arguments[1].toScalar().equal(2) || !arguments[2].isNone()) return one_by_one(handle, stack);
+  if (!is_uniform(list) || !arguments[1].toScalar().equal(2) || !arguments[2].isNone())
+    return one_by_one(handle, stack);
   const Tensor norms = at::empty({std::ssize(list)}, list[0].options());
-  vulkan::Reduction job{gpu::kSumOfSquares, compute_for(norms.scalar_type()), storage_type(norms), storage_type(norms), 1, 1, true, 1, {}};
+  vulkan::Reduction job{gpu::kSumOfSquares,
+                        compute_for(norms.scalar_type()),
+                        storage_type(norms),
+                        storage_type(norms),
+                        1,
+                        1,
+                        true,
+                        1,
+                        {}};
   for (std::size_t i = 0; i < list.size(); ++i) {
-    job.segments.push_back({data_of(list[i]), data_of(norms) + i * norms.itemsize(), list[i].numel()});
+    job.segments.push_back(
+        {data_of(list[i]), data_of(norms) + i * norms.itemsize(), list[i].numel()});
   }
   vulkan::reduce(runtime_of(norms), job);
   torch::jit::drop(stack, 3);
@@ -108,7 +124,8 @@ TORCH_LIBRARY_IMPL(aten, Vulkan, library) {
   for (const auto& [overloads, op] : kTable) {
     std::istringstream names(overloads);
     for (std::string name; names >> name;) {
-      library.impl(("_foreach_" + name).c_str(), torch::CppFunction::makeFromBoxedFunctor(std::make_unique<ForeachKernel>(op)));
+      library.impl(("_foreach_" + name).c_str(),
+                   torch::CppFunction::makeFromBoxedFunctor(std::make_unique<ForeachKernel>(op)));
     }
   }
   library.impl("_foreach_norm.Scalar", torch::CppFunction::makeFromBoxedFunction<&foreach_norm>());

@@ -9,11 +9,24 @@
 namespace flash::device {
 namespace {
 
-vulkan::Indexing describe(const Tensor& input, const Tensor& index, const Tensor& output, Index cols, Index bound) {
+vulkan::Indexing describe(const Tensor& input, const Tensor& index, const Tensor& output,
+                          Index cols, Index bound) {
   check_same_device({input, index});
-  covered_if(is_supported(input) && (index.scalar_type() == at::kLong || index.scalar_type() == at::kInt));
+  covered_if(is_supported(input) &&
+             (index.scalar_type() == at::kLong || index.scalar_type() == at::kInt));
   covered_if(std::max(index.numel(), cols) <= INT32_MAX);
-  return {compute_for(input.scalar_type()), storage_type(input), storage_type(index), data_of(input), data_of(index), data_of(output), index.numel(), cols, bound, 0, 0, {}};
+  return {compute_for(input.scalar_type()),
+          storage_type(input),
+          storage_type(index),
+          data_of(input),
+          data_of(index),
+          data_of(output),
+          index.numel(),
+          cols,
+          bound,
+          0,
+          0,
+          {}};
 }
 
 Tensor index_select(const Tensor& self, Index dim, const Tensor& index) {
@@ -25,10 +38,13 @@ Tensor index_select(const Tensor& self, Index dim, const Tensor& index) {
   return gather(rows, index, cols, rows.size(0), 0, cols).view(shape).movedim(0, dim).contiguous();
 }
 
-Tensor embedding_backward(const Tensor& out_grad, const Tensor& indices, Index rows, Index padding, bool by_frequency) {
-  covered_if(!by_frequency && out_grad.is_floating_point() && out_grad.dim() > 0 && out_grad.numel() == indices.numel() * out_grad.size(-1));
+Tensor embedding_backward(const Tensor& out_grad, const Tensor& indices, Index rows, Index padding,
+                          bool by_frequency) {
+  covered_if(!by_frequency && out_grad.is_floating_point() && out_grad.dim() > 0 &&
+             out_grad.numel() == indices.numel() * out_grad.size(-1));
   const Tensor grad = out_grad.contiguous(), index = indices.contiguous();
-  const Tensor sums = at::zeros({rows, grad.size(-1)}, grad.options().dtype(at::toOpMathType(grad.scalar_type())));
+  const Tensor sums =
+      at::zeros({rows, grad.size(-1)}, grad.options().dtype(at::toOpMathType(grad.scalar_type())));
   vulkan::Indexing job = describe(grad, index, sums, grad.size(-1), rows);
   if (padding >= 0) job.ignored = padding;
   vulkan::scatter_add(runtime_of(grad), job);
@@ -37,8 +53,10 @@ Tensor embedding_backward(const Tensor& out_grad, const Tensor& indices, Index r
 
 }  // namespace
 
-Tensor gather(const Tensor& source, const Tensor& index, Index cols, Index bound, Index row_step, Index index_step, std::optional<Index> ignored) {
-  const Tensor dense_index = index.contiguous(), out = at::empty({index.numel(), cols}, source.options());
+Tensor gather(const Tensor& source, const Tensor& index, Index cols, Index bound, Index row_step,
+              Index index_step, std::optional<Index> ignored) {
+  const Tensor dense_index = index.contiguous(),
+               out = at::empty({index.numel(), cols}, source.options());
   vulkan::Indexing job = describe(source, dense_index, out, cols, bound);
   job.row_step = row_step;
   job.index_step = index_step;

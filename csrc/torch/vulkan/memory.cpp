@@ -22,27 +22,33 @@ namespace {
 
 constexpr c10::DispatchKeySet kKeys(c10::DispatchKey::Vulkan);
 
-Tensor empty(at::IntArrayRef size, std::optional<at::ScalarType> dtype, std::optional<at::Layout>, std::optional<at::Device> device,
-             std::optional<bool>, std::optional<at::MemoryFormat> format) {
+Tensor empty(at::IntArrayRef size, std::optional<at::ScalarType> dtype, std::optional<at::Layout>,
+             std::optional<at::Device> device, std::optional<bool>,
+             std::optional<at::MemoryFormat> format) {
   const c10::OptionalDeviceGuard guard(device);
   return at::detail::empty_generic(size, allocator(), kKeys, c10::dtype_or_default(dtype), format);
 }
 
-Tensor empty_strided(at::IntArrayRef size, at::IntArrayRef stride, std::optional<at::ScalarType> dtype, std::optional<at::Layout>,
+Tensor empty_strided(at::IntArrayRef size, at::IntArrayRef stride,
+                     std::optional<at::ScalarType> dtype, std::optional<at::Layout>,
                      std::optional<at::Device> device, std::optional<bool>) {
   const c10::OptionalDeviceGuard guard(device);
-  return at::detail::empty_strided_generic(size, stride, allocator(), kKeys, c10::dtype_or_default(dtype));
+  return at::detail::empty_strided_generic(size, stride, allocator(), kKeys,
+                                           c10::dtype_or_default(dtype));
 }
 
 Tensor bytes_of(const c10::Storage& storage) {
-  Tensor bytes = at::detail::make_tensor<c10::TensorImpl>(c10::Storage(storage), kKeys, caffe2::TypeMeta::Make<std::uint8_t>());
+  Tensor bytes = at::detail::make_tensor<c10::TensorImpl>(c10::Storage(storage), kKeys,
+                                                          caffe2::TypeMeta::Make<std::uint8_t>());
   bytes.unsafeGetTensorImpl()->set_sizes_contiguous({Index(storage.nbytes())});
   return bytes;
 }
 
 // Gives `self` a shape, and grows its storage if that needs it.
-void reshape_storage(const Tensor& self, const c10::Storage& storage, Index offset, at::IntArrayRef size, at::IntArrayRef stride) {
-  const std::size_t needed = at::detail::computeStorageNbytes(size, stride, self.itemsize(), offset);
+void reshape_storage(const Tensor& self, const c10::Storage& storage, Index offset,
+                     at::IntArrayRef size, at::IntArrayRef stride) {
+  const std::size_t needed =
+      at::detail::computeStorageNbytes(size, stride, self.itemsize(), offset);
   if (needed > storage.nbytes()) {
     TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
     const Tensor grown = at::empty({Index(needed)}, self.options().dtype(at::kByte));
@@ -53,15 +59,18 @@ void reshape_storage(const Tensor& self, const c10::Storage& storage, Index offs
   self.unsafeGetTensorImpl()->set_sizes_and_strides(size, stride, offset);
 }
 
-const Tensor& resize_(const Tensor& self, at::IntArrayRef size, std::optional<at::MemoryFormat> format) {
+const Tensor& resize_(const Tensor& self, at::IntArrayRef size,
+                      std::optional<at::MemoryFormat> format) {
   if (self.sizes() == size && !format) return self;
   const Tensor model = at::detail::empty_meta(size, self.scalar_type(), format);
   reshape_storage(self, self.storage(), self.storage_offset(), size, model.strides());
   return self;
 }
 
-Tensor& set_storage(Tensor& self, c10::Storage storage, Index offset, at::IntArrayRef size, at::IntArrayRef stride) {
-  TORCH_CHECK(storage.device() == self.device(), "cannot set a tensor on ", self.device(), " to a storage on ", storage.device());
+Tensor& set_storage(Tensor& self, c10::Storage storage, Index offset, at::IntArrayRef size,
+                    at::IntArrayRef stride) {
+  TORCH_CHECK(storage.device() == self.device(), "cannot set a tensor on ", self.device(),
+              " to a storage on ", storage.device());
   const Tensor model = at::detail::empty_meta(size, self.scalar_type());
   reshape_storage(self, storage, offset, size, stride.empty() ? model.strides() : stride);
   self.unsafeGetTensorImpl()->set_storage_keep_dtype(std::move(storage));
@@ -85,8 +94,10 @@ Tensor without_flags(const Tensor& tensor) {
 
 // Whether the bytes of one are the bytes of the other, in one run.
 bool lie_alike(const Tensor& a, const Tensor& b) {
-  return a.scalar_type() == b.scalar_type() && a.sizes() == b.sizes() && a.is_conj() == b.is_conj() && a.is_neg() == b.is_neg() &&
-         a.is_non_overlapping_and_dense() && ((a.is_contiguous() && b.is_contiguous()) || a.strides() == b.strides());
+  return a.scalar_type() == b.scalar_type() && a.sizes() == b.sizes() &&
+         a.is_conj() == b.is_conj() && a.is_neg() == b.is_neg() &&
+         a.is_non_overlapping_and_dense() &&
+         ((a.is_contiguous() && b.is_contiguous()) || a.strides() == b.strides());
 }
 
 Tensor& copy_(Tensor& self, const Tensor& source, bool = false) {
@@ -95,16 +106,20 @@ Tensor& copy_(Tensor& self, const Tensor& source, bool = false) {
   at::assert_no_internal_overlap(self);
   const bool plain = !(self.is_conj() || self.is_neg() || source.is_conj() || source.is_neg());
   if (self.device() == source.device() && plain) {
-    if (self.scalar_type() == source.scalar_type() || (is_supported(self) && is_supported(source))) {
-      const bool as_is = is_supported(self) && is_supported(source) && (self.scalar_type() != source.scalar_type() || !self.is_floating_point());
+    if (self.scalar_type() == source.scalar_type() ||
+        (is_supported(self) && is_supported(source))) {
+      const bool as_is = is_supported(self) && is_supported(source) &&
+                         (self.scalar_type() != source.scalar_type() || !self.is_floating_point());
       const Tensor spread = source.expand(self.sizes());
-      apply(gpu::Operator::Copy, Rule::kAssigning, as_is ? self : as_bits(self), {as_is ? spread : as_bits(spread)});
+      apply(gpu::Operator::Copy, Rule::kAssigning, as_is ? self : as_bits(self),
+            {as_is ? spread : as_bits(spread)});
       return self;
     }
   }
   if (source.is_cpu()) {
     // Conversions happen on the host, so that every type can be uploaded.
-    Tensor staged = self.is_non_overlapping_and_dense() ? self : at::empty(self.sizes(), self.options());
+    Tensor staged =
+        self.is_non_overlapping_and_dense() ? self : at::empty(self.sizes(), self.options());
     Tensor host = source;
     if (!lie_alike(staged, host)) {
       host = at::empty_like(staged, staged.options().device(at::kCPU));
@@ -113,13 +128,16 @@ Tensor& copy_(Tensor& self, const Tensor& source, bool = false) {
       host.copy_(source);
     }
     runtime_of(self).upload(data_of(staged), host.const_data_ptr(), host.nbytes());
-    if (!staged.is_same(self)) apply(gpu::Operator::Copy, Rule::kAssigning, as_bits(without_flags(self)), {as_bits(staged)});
+    if (!staged.is_same(self))
+      apply(gpu::Operator::Copy, Rule::kAssigning, as_bits(without_flags(self)), {as_bits(staged)});
     return self;
   }
   if (!source.is_vulkan()) return copy_(self, source.cpu());
-  const Tensor dense = source.is_non_overlapping_and_dense() ? source : without_flags(source).contiguous();
+  const Tensor dense =
+      source.is_non_overlapping_and_dense() ? source : without_flags(source).contiguous();
   const bool direct = self.is_cpu() && plain && lie_alike(dense, self);
-  Tensor host = direct ? self : at::empty_like(without_flags(dense), dense.options().device(at::kCPU));
+  Tensor host =
+      direct ? self : at::empty_like(without_flags(dense), dense.options().device(at::kCPU));
   runtime_of(dense).download(host.mutable_data_ptr(), data_of(dense), dense.nbytes());
   if (direct) return self;
   host._set_conj(source.is_conj());
@@ -152,14 +170,19 @@ Tensor& cat_out(const at::ITensorListRef& list, Index dim, Tensor& out) {
   job.strides[0][0] = job.strides[1][0] = 1;
   Index first = 0;
   for (const Tensor& part : parts) {
-    const Tensor target = out.narrow(dim, std::exchange(first, first + part.size(dim)), part.size(dim));
-    TORCH_CHECK(target.sizes() == part.sizes(), "cat needs equal sizes outside dimension ", dim, ", but got ", parts[0].sizes(), " and ", part.sizes());
-    if (!is_supported(out) || !part.is_contiguous() || !lie_alike(target, part) || part.numel() > INT32_MAX) {
+    const Tensor target =
+        out.narrow(dim, std::exchange(first, first + part.size(dim)), part.size(dim));
+    TORCH_CHECK(target.sizes() == part.sizes(), "cat needs equal sizes outside dimension ", dim,
+                ", but got ", parts[0].sizes(), " and ", part.sizes());
+    if (!is_supported(out) || !part.is_contiguous() || !lie_alike(target, part) ||
+        part.numel() > INT32_MAX) {
       target.copy_(part);
       continue;
     }
     job.types[0] = job.types[1] = storage_type(out);
-    job.segments.push_back({{reinterpret_cast<std::uint64_t>(data_of(target)), reinterpret_cast<std::uint64_t>(data_of(part))}, part.numel()});
+    job.segments.push_back({{reinterpret_cast<std::uint64_t>(data_of(target)),
+                             reinterpret_cast<std::uint64_t>(data_of(part))},
+                            part.numel()});
   }
   vulkan::elementwise(runtime_of(out), job);
   return out;
@@ -177,12 +200,16 @@ void made_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 
 // Module.to keeps a Parameter, and so its ties and its optimiser, only if this says that it can.
 bool can_take_data(const Tensor& self, const Tensor& from) {
-  const auto ours = [](const Tensor& t) { return (t.is_vulkan() || t.is_cpu()) && t.layout() == at::kStrided && !t.is_quantized(); };
+  const auto ours = [](const Tensor& t) {
+    return (t.is_vulkan() || t.is_cpu()) && t.layout() == at::kStrided && !t.is_quantized();
+  };
   return (ours(self) && ours(from) && (self.is_vulkan() || from.is_vulkan())) ||
          self.unsafeGetTensorImpl()->has_compatible_shallow_copy_type(from.key_set());
 }
 
-void register_can_take_data(torch::Library& library) { library.impl("_has_compatible_shallow_copy_type", can_take_data); }
+void register_can_take_data(torch::Library& library) {
+  library.impl("_has_compatible_shallow_copy_type", can_take_data);
+}
 
 }  // namespace
 
@@ -195,9 +222,11 @@ TORCH_LIBRARY_IMPL(aten, Vulkan, library) {
     return set_storage(self, storage, 0, {Index(storage.nbytes() / self.itemsize())}, {});
   });
   library.impl("set_.source_Tensor", [](Tensor& self, const Tensor& source) -> Tensor& {
-    return set_storage(self, source.storage(), source.storage_offset(), source.sizes().vec(), source.strides().vec());
+    return set_storage(self, source.storage(), source.storage_offset(), source.sizes().vec(),
+                       source.strides().vec());
   });
-  library.impl("set_", [](Tensor& self) -> Tensor& { return self.set_(at::empty({0}, self.options())); });
+  library.impl("set_",
+               [](Tensor& self) -> Tensor& { return self.set_(at::empty({0}, self.options())); });
   library.impl("is_set_to", at::native::is_set_to);
   library.impl("as_strided", at::native::as_strided_tensorimpl);
   library.impl("view", at::native::view);
@@ -209,7 +238,9 @@ TORCH_LIBRARY_IMPL(aten, Vulkan, library) {
   library.impl("_copy_from_and_resize", copy_from_and_resize);
   library.impl("_local_scalar_dense", item);
   library.impl("cat.out", cat_out);
-  for (const char* name : {"normal_", "uniform_", "random_", "random_.from", "random_.to", "randperm.generator_out", "arange.start_out", "linspace.out", "eye.out", "eye.m_out"}) {
+  for (const char* name :
+       {"normal_", "uniform_", "random_", "random_.from", "random_.to", "randperm.generator_out",
+        "arange.start_out", "linspace.out", "eye.out", "eye.m_out"}) {
     library.impl(name, torch::CppFunction::makeFromBoxedFunction<&made_on_host>());
   }
   register_can_take_data(library);

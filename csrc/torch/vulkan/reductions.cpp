@@ -10,11 +10,15 @@ namespace {
 
 enum class Finish { kNothing, kMean, kRoot };
 
-Tensor& reduce(int how, Finish finish, const Tensor& self, at::OptionalIntArrayRef dims, bool keep, Tensor& out) {
+Tensor& reduce(int how, Finish finish, const Tensor& self, at::OptionalIntArrayRef dims, bool keep,
+               Tensor& out) {
   check_same_device({self, out});
-  covered_if(is_supported(self) && is_supported(out) && (out.is_floating_point() || (!self.is_floating_point() && finish == Finish::kNothing)));
+  covered_if(
+      is_supported(self) && is_supported(out) &&
+      (out.is_floating_point() || (!self.is_floating_point() && finish == Finish::kNothing)));
   covered_if(out.scalar_type() != at::kBool || self.scalar_type() == at::kBool);
-  const auto reduced = at::dim_list_to_bitset(dims && dims->empty() ? std::nullopt : dims, self.dim());
+  const auto reduced =
+      at::dim_list_to_bitset(dims && dims->empty() ? std::nullopt : dims, self.dim());
   // Kept dimensions after the last reduced one are inner; the others move in front.
   c10::SmallVector<Index> shape, kept, middle, trailing;
   Index outer = 1, length = 1, inner = 1;
@@ -24,7 +28,8 @@ Tensor& reduce(int how, Finish finish, const Tensor& self, at::OptionalIntArrayR
     (reduced[dim] ? length : is_trailing ? inner : outer) *= self.size(dim);
     if (keep || !reduced[dim]) shape.push_back(reduced[dim] ? 1 : self.size(dim));
   }
-  covered_if(std::max({outer, length, inner}) <= INT32_MAX && (length > 0 || how <= gpu::kSumOfMagnitudes));
+  covered_if(std::max({outer, length, inner}) <= INT32_MAX &&
+             (length > 0 || how <= gpu::kSumOfMagnitudes));
   kept.append(middle);
   kept.append(trailing);
   at::native::resize_output(out, shape);
@@ -32,14 +37,23 @@ Tensor& reduce(int how, Finish finish, const Tensor& self, at::OptionalIntArrayR
 
   const Tensor input = (std::ranges::is_sorted(kept) ? self : self.permute(kept)).contiguous();
   const Tensor result = out.is_contiguous() ? out : at::empty(shape, out.options());
-  const Compute compute = compute_for(self.scalar_type() == at::kDouble ? at::kDouble : out.scalar_type());
-  vulkan::reduce(runtime_of(self), {how, compute, storage_type(self), storage_type(out), outer, inner, finish == Finish::kRoot,
-                                   finish == Finish::kMean ? double(length) : 1, {{data_of(input), data_of(result), length}}});
+  const Compute compute =
+      compute_for(self.scalar_type() == at::kDouble ? at::kDouble : out.scalar_type());
+  vulkan::reduce(runtime_of(self), {how,
+                                    compute,
+                                    storage_type(self),
+                                    storage_type(out),
+                                    outer,
+                                    inner,
+                                    finish == Finish::kRoot,
+                                    finish == Finish::kMean ? double(length) : 1,
+                                    {{data_of(input), data_of(result), length}}});
   return out.copy_(result);
 }
 
 template <Finish kFinish>
-Tensor& sum_out(const Tensor& self, at::OptionalIntArrayRef dims, bool keep, std::optional<at::ScalarType>, Tensor& out) {
+Tensor& sum_out(const Tensor& self, at::OptionalIntArrayRef dims, bool keep,
+                std::optional<at::ScalarType>, Tensor& out) {
   return reduce(gpu::kSum, kFinish, self, dims, keep, out);
 }
 
@@ -61,10 +75,12 @@ Tensor& truth_out(const Tensor& self, Tensor& out) {
   return extreme_out<kHow>(self, {}, false, out);
 }
 
-Tensor& norm_out(const Tensor& self, const at::Scalar& order, at::OptionalIntArrayRef dims, bool keep, std::optional<at::ScalarType>, Tensor& out) {
+Tensor& norm_out(const Tensor& self, const at::Scalar& order, at::OptionalIntArrayRef dims,
+                 bool keep, std::optional<at::ScalarType>, Tensor& out) {
   if (order.equal(2)) return reduce(gpu::kSumOfSquares, Finish::kRoot, self, dims, keep, out);
   covered_if(order.equal(1) || order.equal(double(INFINITY)));
-  return reduce(order.equal(1) ? gpu::kSumOfMagnitudes : gpu::kMaxMagnitude, Finish::kNothing, self, dims, keep, out);
+  return reduce(order.equal(1) ? gpu::kSumOfMagnitudes : gpu::kMaxMagnitude, Finish::kNothing, self,
+                dims, keep, out);
 }
 
 }  // namespace

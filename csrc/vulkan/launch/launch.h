@@ -18,11 +18,16 @@ inline std::string_view flavour_of(Compute compute) {
   constexpr std::string_view kNames[] = {"float32", "float64", "int64"};
   return kNames[int(compute)];
 }
-inline Compute compute_for(DType dtype) { return dtype == DType::kFloat64 ? Compute::kFloat64 : Compute::kFloat32; }
+inline Compute compute_for(DType dtype) {
+  return dtype == DType::kFloat64 ? Compute::kFloat64 : Compute::kFloat32;
+}
 // For the two floating-point types.
-inline int type_of(Compute compute) { return compute == Compute::kFloat64 ? gpu::kFloat64 : gpu::kFloat32; }
+inline int type_of(Compute compute) {
+  return compute == Compute::kFloat64 ? gpu::kFloat64 : gpu::kFloat32;
+}
 inline gpu::Number number(Compute compute, double value) {
-  return compute == Compute::kFloat64 ? std::bit_cast<std::uint64_t>(value) : std::bit_cast<std::uint32_t>(float(value));
+  return compute == Compute::kFloat64 ? std::bit_cast<std::uint64_t>(value)
+                                      : std::bit_cast<std::uint32_t>(float(value));
 }
 
 // One operator on one or many tensors. Operand 0 is the result.
@@ -33,9 +38,11 @@ struct Elementwise {
   };
 
   // Every operand starts as the immediate 1.
-  Elementwise(gpu::Operator op, Compute compute, std::size_t tensors) : op(op), compute(compute), segments(tensors) {
+  Elementwise(gpu::Operator op, Compute compute, std::size_t tensors)
+      : op(op), compute(compute), segments(tensors) {
     types.fill(gpu::kImmediate);
-    for (Segment& segment : segments) segment.operands.fill(compute == Compute::kInt64 ? 1 : number(compute, 1));
+    for (Segment& segment : segments)
+      segment.operands.fill(compute == Compute::kInt64 ? 1 : number(compute, 1));
   }
 
   gpu::Operator op;
@@ -106,6 +113,7 @@ void epilogue(Device& device, const Epilogue& job);
 void attention_forward(Device& device, const Problem& problem);
 // Biases that do not vary by key are not summed here. If given, the two dense [heads][queries]
 // arrays receive each row's gradient of its sink, and of a number added to all its scores.
-void attention_backward(Device& device, const Problem& problem, const Gradients& gradients, char* sink_rows, char* shift_rows);
+void attention_backward(Device& device, const Problem& problem, const Gradients& gradients,
+                        char* sink_rows, char* shift_rows);
 
 }  // namespace flash::vulkan

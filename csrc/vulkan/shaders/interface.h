@@ -101,7 +101,7 @@ struct DropoutArgs {
   uint64_t seeds;  // if there are several: one per `heads_per_seed` heads
   Number gain;
   uint heads_per_seed, enabled;
-  int threshold, unused;
+  int threshold, first_row, first_column, unused;
 };
 
 static const int kNoActivation = 0, kRelu = 1, kGelu = 2;
@@ -134,7 +134,7 @@ struct Block {
 
 static const int kQueryGradient = 0, kKeyGradients = 1, kMaskGradient = 2;  // attention_backward
 static const int kMergeSplits = 0, kPrepareBackward = 1;                    // attention_rows
-static const int kRowLanes = 8;  // its threads per row
+static const int kRowLanes = 8;                                             // its threads per row
 
 struct AttentionArgs {
   View query, key, value, masks[2], sinks, slopes, result, state, lse;

@@ -138,10 +138,14 @@ struct Tile {
     }
     if (args.dropout.enabled != 0) {
       bits = dropoutBits(args.dropout, head);
-      ownKey = BY_KEY ? bits.columnKey(block.first + myRow()) : bits.rowKey(block.first + myRow());
-      for (int j = thread; j < SIDE; j += THREADS) streamedKeys[j] = BY_KEY ? bits.rowKey(start + j) : bits.columnKey(start + j);
+      ownKey = dropoutKey(BY_KEY, block.first + myRow());
+      for (int j = thread; j < SIDE; j += THREADS) streamedKeys[j] = dropoutKey(!BY_KEY, start + j);
     }
     return true;
+  }
+
+  uint dropoutKey(bool isKey, int index) {
+    return isKey ? bits.columnKey(args.dropout.first_column + index) : bits.rowKey(args.dropout.first_row + index);
   }
 
   [mutating] void addGeometry() {

@@ -34,7 +34,8 @@ struct Dispatch {
 
 // Without this, a driver may assume that there are no NaNs or infinities.
 #define PRESERVE_SPECIAL_VALUES \
-  spirv_asm { OpCapability SignedZeroInfNanPreserve; OpExecutionMode __entryPoint SignedZeroInfNanPreserve 32 }
+  spirv_asm { OpExtension "SPV_KHR_float_controls"; OpCapability SignedZeroInfNanPreserve; \
+              OpExecutionMode __entryPoint SignedZeroInfNanPreserve 32 }
 
 void sync() { GroupMemoryBarrierWithGroupSync(); }
 

@@ -1,0 +1,72 @@
+"""Ring attention's forward and backward, from the attention operators on pairs of runs."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flash_ext import ops
+from flash_ext.distributed.layout import Run
+from flash_ext.distributed.ring import Ring, Visit
+from flash_ext.problem import STATE_STATISTICS, Problem, compute_type
+
+
+def _pair(problem: Problem, query: Tensor, queries: Run, visit: Visit, keys: Run) -> Problem:
+    """In the compute type, so that partial results are not rounded before they are summed."""
+    key, value, *mask = visit.parts(keys)
+    return problem._replace(
+        query=queries.of(query),
+        key=key.to(query.dtype),
+        value=value.to(query.dtype),
+        mask=mask[0] if mask else None,
+        first_query=queries.first,
+        first_key=keys.first,
+    )
+
+
+def _merge(out: Tensor, state: Tensor, part: Tensor, part_state: Tensor) -> None:
+    """Brings a result and its rows' maxima and sums up to date with those over more keys."""
+    maximum = torch.maximum(state[..., :1], part_state[..., :1])
+    ours, theirs = (s[..., 1:] * (s[..., :1] - maximum).exp() for s in (state, part_state))
+    total = ours + theirs
+    out.lerp_(part, theirs / total.masked_fill(total == 0, 1))
+    state.copy_(torch.cat([maximum, total], -1))
+
+
+class RingAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, ring: Ring, options: Problem, query: Tensor, *travelling: Tensor
+    ) -> Tensor:
+        """`travelling` are key, value and the padding mask if there is one."""
+        wide = query.to(compute_type(query.dtype))
+        out = wide.new_zeros(*query.shape[:-1], travelling[1].shape[-1])
+        state = wide.new_zeros(*query.shape[:-1], STATE_STATISTICS)
+        state[..., 0] = torch.finfo(wide.dtype).min
+        for visit, _ in ring.visits(travelling):
+            for queries, keys in ring.pairs(visit.runs):
+                part, _, part_state = ops.attention(
+                    *_pair(options, wide, queries, visit, keys), False, False
+                )
+                _merge(queries.of(out), queries.of(state), part, part_state)
+        ctx.ring, ctx.options = ring, options
+        ctx.save_for_backward(out, state, query, *travelling)
+        return out.to(query.dtype)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, out_grad: Tensor) -> tuple[Tensor | None, ...]:
+        """Given the whole row's statistics, each pair's gradients are exactly its share."""
+        out, state, query, *travelling = ctx.saved_tensors
+        wide, out_grad = query.to(out.dtype), out_grad.to(out.dtype)
+        query_grad, *grads = (out.new_zeros(t.shape) for t in (query, *travelling[:2]))
+        for visit, sums in ctx.ring.visits(travelling, grads):
+            for queries, keys in ctx.ring.pairs(visit.runs):
+                rows = [queries.of(tensor) for tensor in (out, state, out_grad)]
+                pair = _pair(ctx.options, wide, queries, visit, keys)
+                shares = ops.attention_backward(*pair, *rows, None, False, False, False)
+                for total, share in zip(
+                    [queries.of(query_grad), *map(keys.of, sums)], shares, strict=False
+                ):
+                    total += share
+        return None, None, query_grad, *grads, *[None] * (len(travelling) - 2)

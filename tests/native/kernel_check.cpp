@@ -1,0 +1,194 @@
+// Checks the CPU kernels without torch, so that they can run under sanitizers and emulators.
+//
+// Random problems go through every instruction set that the processor has, and are compared with
+// the definition. Buffers have their exact size, and outputs start as NaN.
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <random>
+#include <thread>
+
+#include "cpu/kernels.h"
+#include "native/stored.h"
+
+using namespace flash;
+
+namespace {
+
+std::mt19937 generator;
+int failures = 0;
+
+Index between(Index least, Index most) { return least + generator() % (most - least + 1); }
+bool sometimes() { return generator() % 3 == 0; }
+
+cpu::Threads some_threads() {
+  return {int(between(1, 4)), [](int count, const std::function<void(int)>& worker) {
+            std::vector<std::jthread> threads;
+            for (int i = 0; i < count; ++i) threads.emplace_back(worker, i);
+          }};
+}
+
+// Multiples of 1/64, which every type holds exactly.
+Stored random(DType dtype, Index slices, Index rows, Index cols) {
+  Stored tensor(dtype, slices, rows, cols, sometimes());
+  for (Index i = 0; i < slices * rows * cols; ++i) tensor.set(i, between(-96, 96) / 64.0);
+  return tensor;
+}
+
+void compare(const char* name, const Stored& ours, const std::vector<double>& exact) {
+  const double tolerance[] = {1e-12, 2e-5, 2e-3, 2e-2};
+  for (std::size_t i = 0; i < exact.size(); ++i) {
+    if (std::abs(ours.get(i) - exact[i]) <= tolerance[int(ours.dtype())] * (1 + std::abs(exact[i])))
+      continue;
+    std::printf("%s, %s[%zu]: %g, not %g\n", cpu::selected_isa().c_str(), name, i, ours.get(i),
+                exact[i]);
+    ++failures;
+    return;
+  }
+}
+
+bool keeps(const Dropout& dropout, Index head, std::uint32_t row, std::uint32_t col) {
+  const DropoutBits bits = dropout.bits(head);
+  bits.key_row(row);
+  bits.key_column(col);
+  DropoutBits::draw(row ^= col);
+  return std::int32_t(row) >= bits.threshold();
+}
+
+Dropout some_dropout() {
+  static std::int64_t seed = 12345;
+  return {sometimes() ? 0.25 : 0, Operand({reinterpret_cast<char*>(&seed), DType::kInt64, 1, 1}),
+          INT32_MAX};
+}
+
+void check_attention(DType dtype) {
+  const DType wide = compute_type(dtype);
+  const Index group = between(1, 3), heads = group * between(1, 2), width = between(1, 40),
+              value_width = between(1, 40);
+  const Index queries = between(1, sometimes() ? 2 : 90),
+              keys = between(1, queries < 3 ? 1100 : 130);
+  const Stored q = random(dtype, heads, queries, width),
+               grad = random(dtype, heads, queries, value_width);
+  const Stored k = random(dtype, heads / group, keys, width),
+               v = random(dtype, heads / group, keys, value_width);
+  const Stored sinks = random(wide, heads, 1, 1), slopes = random(wide, heads, 1, 1);
+  Stored mask = random(dtype, 1, queries, keys);
+  for (Index i = 0, hidden = between(0, keys); i < queries * keys; ++i) {
+    if (i % keys > hidden) mask.set(i, -INFINITY);
+  }
+  Stored out(dtype, heads, queries, value_width),
+      state(wide, heads, queries, kStateResult + value_width);
+  Stored dq(dtype, heads, queries, width), dk(dtype, heads / group, keys, width),
+      dv(dtype, heads / group, keys, value_width), dmask(wide, 1, queries, keys);
+  for (Index i = 0; i < queries * keys; ++i) dmask.set(i, 0);
+
+  Problem p;
+  p.heads = heads;
+  p.query = q.operand(heads), p.key = k.operand(heads), p.value = v.operand(heads);
+  p.out = out.operand(heads), p.state = state.operand(heads);
+  Gradients g{grad.operand(heads), {}, dq.operand(heads), dk.operand(heads), dv.operand(heads), {}};
+  if (sometimes()) p.sinks = sinks.operand(heads);
+  if (sometimes() && keys < 40) p.slopes = slopes.operand(heads);
+  if (sometimes()) p.block = {between(1, 80), between(1, 80)};
+  p.scale = 0.125, p.softcap = sometimes() ? 2 : 0, p.dropout = some_dropout();
+  const Band window{sometimes() ? between(0, 50) : Band::kUnbounded,
+                    sometimes() ? between(0, 9) : Band::kUnbounded};
+  const bool packed = sometimes();
+  const Index query_cut = packed ? between(0, queries) : queries,
+              key_cut = packed ? between(0, keys) : keys;
+  p.sequences.emplace_back(Range{0, query_cut}, Range{0, key_cut}, window, sometimes());
+  if (packed)
+    p.sequences.emplace_back(Range{query_cut, queries}, Range{key_cut, keys}, window, sometimes());
+  if (!packed && sometimes()) p.masks[0] = mask.operand(heads), g.biases[0] = dmask.operand(heads);
+
+  std::vector<double> e_out(out.size()), e_dq(dq.size()), e_dk(dk.size()), e_dv(dv.size()),
+      e_dmask(dmask.size());
+  for (Index row = 0; row < heads * queries; ++row) {
+    const Index h = row / queries, i = row % queries, first_key = h / group * keys;
+    const Sequence& sequence = p.sequences[i >= query_cut];
+    const Range seen = sequence.keys_seen_by({i, i + 1});
+    std::vector<double> weights(keys), cap_slopes(keys, 1), weight_grads(keys), kept(keys);
+    double sum = p.sinks ? std::exp(sinks.get(h)) : 0, delta = 0;
+    for (Index j = seen.begin; j < seen.end; ++j) {
+      double score = 0;
+      for (Index d = 0; d < width; ++d)
+        score += p.scale * q.get(row * width + d) * k.get((first_key + j) * width + d);
+      if (p.softcap)
+        score = p.softcap * std::tanh(score / p.softcap),
+        cap_slopes[j] -= std::pow(score / p.softcap, 2);
+      if (p.slopes) score -= slopes.get(h) * std::abs(sequence.band.position(i) - j);
+      sum += weights[j] = std::exp(score + (p.masks[0] ? mask.get(i * keys + j) : 0));
+      kept[j] = keeps(p.dropout, h, i, j) * p.dropout.gain();
+      for (Index d = 0; d < value_width; ++d)
+        weight_grads[j] +=
+            kept[j] * grad.get(row * value_width + d) * v.get((first_key + j) * value_width + d);
+      delta += weights[j] * weight_grads[j];
+    }
+    for (Index j = seen.begin; j < seen.end && sum > 0; ++j) {
+      const double weight = weights[j] / sum, score_grad = weight * (weight_grads[j] - delta / sum);
+      if (p.masks[0]) e_dmask[i * keys + j] += score_grad;
+      for (Index d = 0, at = (first_key + j) * value_width; d < value_width; ++d) {
+        e_out[row * value_width + d] += weight * kept[j] * v.get(at + d);
+        e_dv[at + d] += weight * kept[j] * grad.get(row * value_width + d);
+      }
+      for (Index d = 0, at = (first_key + j) * width; d < width; ++d) {
+        e_dq[row * width + d] += score_grad * cap_slopes[j] * p.scale * k.get(at + d);
+        e_dk[at + d] += score_grad * cap_slopes[j] * p.scale * q.get(row * width + d);
+      }
+    }
+  }
+
+  fold_groups(p, &g);
+  cpu::kernels().forward(p, some_threads());
+  cpu::kernels().backward(p, g, some_threads());
+  compare("out", out, e_out);
+  compare("dq", dq, e_dq);
+  compare("dk", dk, e_dk);
+  compare("dv", dv, e_dv);
+  compare("dmask", dmask, e_dmask);
+}
+
+void check_linear(DType dtype) {
+  const Index rows = between(1, 70), depth = between(1, 300), cols = between(1, 90);
+  const Stored left = random(dtype, 1, rows, depth), right = random(dtype, 1, depth, cols),
+               bias = random(dtype, 1, 1, cols);
+  const Stored product(dtype, 1, rows, cols), out(dtype, 1, rows, cols);
+  const Epilogue then{false,
+                      Activation(between(0, 2)),
+                      some_dropout(),
+                      product.matrix(),
+                      out.matrix(),
+                      product.matrix(),
+                      {}};
+  cpu::kernels().matmul({left.matrix(), right.matrix(), bias.matrix(), product.matrix()}, then,
+                        some_threads());
+  std::vector<double> e_product(out.size()), e_out(out.size());
+  for (Index i = 0; i < rows * cols; ++i) {
+    e_product[i] = bias.get(i % cols);
+    for (Index d = 0; d < depth; ++d)
+      e_product[i] += left.get(i / cols * depth + d) * right.get(d * cols + i % cols);
+    const double x = product.get(i),
+                 activated[] = {x, std::max(x, 0.0), x * std::erfc(-x / std::sqrt(2)) / 2};
+    e_out[i] = x + activated[int(then.activation)] * keeps(then.dropout, 0, i / cols, i % cols) *
+                       then.dropout.gain();
+  }
+  compare("product", product, e_product);
+  compare("epilogue", out, e_out);
+}
+
+}  // namespace
+
+// Arguments: how many problems per instruction set, and the fastest set that is expected.
+int main(int, char** arguments) {
+  const int count = std::atoi(arguments[1]);
+  int total = 0;
+  if (arguments[2] && cpu::supported_isas()[0] != arguments[2]) ++failures;
+  for (const std::string& isa : cpu::supported_isas()) {
+    cpu::select_isa(isa);
+    for (int i = 0; i < count; ++i, ++total)
+      (i / 4 % 4 ? check_attention : check_linear)(DType(i % 4));
+    std::printf("%s ", isa.c_str());
+  }
+  std::printf("\nkernels: %d passed, %d failed\n", total - failures, failures);
+  return failures > 0;
+}
