@@ -97,7 +97,7 @@ class Workload:
             self.out_grad.to(case.device),
         )
         self.mask: Any = mask if mask is None else mask.to(case.device)
-        self.leaves = [*self.inputs, *([self.mask] if case.mask == "learned" else [])]
+        self.leaves: list[Any] = [*self.inputs, *([self.mask] if case.mask == "learned" else [])]
         for leaf in self.leaves:
             leaf.requires_grad_(not case.forward_only)
 

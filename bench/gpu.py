@@ -91,9 +91,8 @@ def _aule_rows(seconds: float) -> Iterator[Row]:
     arrays, grad = [t.detach().numpy() for t in workload.inputs], workload.out_grad
 
     def ours(backward: bool) -> object:
-        out = flash_ext.scaled_dot_product_attention(
-            *(t.to("vulkan") for t in workload.inputs)
-        ).cpu()
+        q, k, v = (t.to("vulkan") for t in workload.inputs)
+        out = flash_ext.scaled_dot_product_attention(q, k, v).cpu()
         return torch.autograd.grad(out, workload.inputs, grad) if backward else out
 
     def both_passes() -> object:
@@ -117,12 +116,13 @@ def _aule_rows(seconds: float) -> Iterator[Row]:
 def _host_rows() -> Iterator[Row]:
     """Recording time alone: fewer calls than fill a batch, so the device starts only afterwards."""
     vulkan, x = importlib.import_module("flash_ext.vulkan"), torch.ones(8, 8, device="vulkan")
-    for name, run in {
+    runs: dict[str, measure.Run] = {
         "add": lambda: x + x,
         "matmul": lambda: x @ x,
         "sum": x.sum,
         "layer_norm": lambda: F.layer_norm(x, (8,)),
-    }.items():
+    }
+    for name, run in runs.items():
 
         def clock(run: measure.Run) -> float:
             vulkan.synchronize()

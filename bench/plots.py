@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from bench import attention
 from bench.report import Row
@@ -10,7 +11,10 @@ from bench.report import Row
 LENGTHS = [128, 256, 512, 1024, 2048, 4096, 8192]
 PANELS = {"ms": "Time (ms)", "MiB": "Peak memory (MiB)"}
 CONTENDERS = {"torch": ("torch SDPA", "#888888"), "ours": ("flash_ext", "#0b62c4")}
-VARIANTS = {"causal + dropout": ({"causal": True, "dropout": 0.1}, "-"), "dense": ({}, "--")}
+VARIANTS: dict[str, tuple[dict[str, Any], str]] = {
+    "causal + dropout": ({"causal": True, "dropout": 0.1}, "-"),
+    "dense": ({}, "--"),
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +30,7 @@ def rows(arguments: argparse.Namespace) -> Iterator[Row]:
         results = [
             attention.compare(attention.Case(1, 4, n, 64, **options), arguments.seconds)
             for n in LENGTHS
-        ]  # type: ignore[arg-type]
+        ]
         yield from results
         for unit, axes in panels.items():
             for who, (label, colour) in CONTENDERS.items():

@@ -44,7 +44,10 @@ def _vulkan() -> Iterator[str]:
 
 
 if __name__ == "__main__":
-    print(
-        f"flash_ext {flash_ext.__version__}, torch {torch.__version__}, Python {platform.python_version()}"
-    )
+    versions = {
+        "flash_ext": flash_ext.__version__,
+        "torch": torch.__version__,
+        "Python": platform.python_version(),
+    }
+    print(", ".join(f"{name} {version}" for name, version in versions.items()))
     print(_cpu(), *_vulkan(), sep="\n")

@@ -78,7 +78,8 @@ def test_half_types_take_our_product_where_torch_has_no_instructions():
     code = """
         import torch, flash_ext
         for dtype in (torch.bfloat16, torch.float16):
-            flash_ext.TransformerEncoderLayer(32, 2, 64, dtype=dtype)(torch.ones(32, 32, dtype=dtype))
+            layer = flash_ext.TransformerEncoderLayer(32, 2, 64, dtype=dtype)
+            layer(torch.ones(32, 32, dtype=dtype))
         if torch.backends.cpu.get_cpu_capability() == "AVX2":
             assert flash_ext._C.products_run() == 8
     """

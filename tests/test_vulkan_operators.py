@@ -184,7 +184,7 @@ def test_strided_copies_sums_and_products(data):
 
 @pytest.mark.usefixtures("_no_fallback")
 def test_long_loops():
-    """Lavapipe cuts a thread's loops short without a word, so each of these takes several rounds."""
+    """Lavapipe silently cuts a thread's long loops short, so these take several rounds."""
     x = torch.randint(-2, 3, (3, 300_000)).float()
     agree(lambda x: x @ x.T, x)
     agree(lambda x: x.sum(1) + x.view(-1, 3).sum(0) + x.amax(), x)

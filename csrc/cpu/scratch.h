@@ -4,6 +4,8 @@
 #include <cstring>
 #include <memory>
 #include <new>
+#include <stdexcept>
+#include <string>
 
 #include "core/matrix.h"
 
@@ -20,7 +22,11 @@ class Scratch {
     const std::size_t bytes = round_up(size * sizeof(T), kCacheLine);
     std::size_t room = bytes + kCacheLine;
     // Aligned by hand: glibc's aligned allocation is several times slower, and fragments the heap.
-    memory_.reset(new char[room]);
+    memory_.reset(new (std::nothrow) char[room]);
+    if (!memory_) {
+      throw std::runtime_error("flash_ext: not enough memory for " + std::to_string(room >> 20) +
+                               " MiB of scratch");
+    }
     void* start = memory_.get();
     data_ = static_cast<T*>(std::align(kCacheLine, bytes, start, room));
 #ifdef FLASH_POISON_SCRATCH

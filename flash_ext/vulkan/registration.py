@@ -32,7 +32,8 @@ def _register_serialization() -> None:
             return None
         if (torch.device(location).index or 0) >= runtime.device_count():
             raise RuntimeError(
-                f"this file holds tensors on {location}, which is not here: load it with map_location='cpu'"
+                f"this file holds tensors on {location}, which is not here: "
+                "load it with map_location='cpu'"
             )
         return _bytes_of(storage).to(location).untyped_storage()
 

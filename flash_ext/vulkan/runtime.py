@@ -20,9 +20,8 @@ def _index(which: Device) -> int:
         which = which.index
     index = current_device() if which is None else which
     if not 0 <= index < device_count():
-        raise ArgumentError(
-            f"there is no device vulkan:{index}: {why_unavailable() or f'only {device_count()} in all'}"
-        )
+        reason = why_unavailable() or f"only {device_count()} in all"
+        raise ArgumentError(f"there is no device vulkan:{index}: {reason}")
     return index
 
 
