@@ -53,7 +53,7 @@ def use_backend(name):
 
 def uses_matrix_units(device, dtype):
     if device.type != "vulkan":
-        return dtype == torch.bfloat16 and _C.selected_isa() == "avx512_bf16"
+        return dtype == torch.bfloat16 and _C.selected_isa() in ("avx512_bf16", "amx")
     limits = vulkan.get_device_properties().limits
     return {torch.float16: limits.float16_matrix, torch.bfloat16: limits.bfloat16_matrix}.get(
         dtype

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from backends import run_python
+from backends import run_python, uses_matrix_units
 from oracle import check, evaluate, operands, random
 
 from flash_ext import _C
@@ -101,7 +101,7 @@ def test_concurrent_calls_agree_with_a_lone_one():
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_bfloat16_is_multiplied_in_pairs_where_the_processor_can(dtype):
     calls = counted(_C.paired_calls, lambda: check(CPU, *operands((), 33, 35, 7, dtype=dtype)))
-    assert calls == 2 * (dtype == torch.bfloat16 and _C.selected_isa() == "avx512_bf16")
+    assert calls == 2 * uses_matrix_units(CPU, dtype)
 
 
 def test_the_callers_floating_point_mode_is_restored():

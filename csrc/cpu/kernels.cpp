@@ -1,10 +1,15 @@
 #include "cpu/kernels.h"
 
+#if defined(__x86_64__) && defined(__linux__)
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
+
 #include <stdexcept>
 
 namespace flash::cpu {
 
-extern const Kernels kAvx512Bf16, kAvx512, kAvx2, kNeon, kBaseline;
+extern const Kernels kAmx, kAvx512Bf16, kAvx512, kAvx2, kNeon, kBaseline;
 
 namespace {
 
@@ -12,6 +17,20 @@ struct Isa {
   const char* name;
   const Kernels* kernels;
 };
+
+// Whether Linux offers AMX's registers, or with `claim` whether it grants them to this process.
+[[maybe_unused]] bool has_tiles([[maybe_unused]] bool claim) {
+#if defined(FLASH_AMX_MODEL)
+  return true;
+#elif defined(__x86_64__) && defined(__linux__)
+  constexpr int kGetSupported = 0x1021, kRequest = 0x1023, kTileData = 18;
+  if (claim) return syscall(SYS_arch_prctl, kRequest, kTileData) == 0;
+  std::uint64_t features = 0;
+  return syscall(SYS_arch_prctl, kGetSupported, &features) == 0 && features >> kTileData & 1;
+#else
+  return false;
+#endif
+}
 
 const std::vector<Isa>& isas() {
   static const std::vector<Isa> supported = [] {
@@ -33,6 +52,10 @@ const std::vector<Isa>& isas() {
     found.push_back({"neon", &kNeon});
 #endif
     found.push_back({"baseline", &kBaseline});
+#if defined(__x86_64__)
+    // Only a choice, until its tests have passed on the hardware.
+    if (__builtin_cpu_supports("avx512bf16") && has_tiles(false)) found.push_back({"amx", &kAmx});
+#endif
     return found;
   }();
   return supported;
@@ -51,7 +74,7 @@ std::vector<std::string> supported_isas() {
 void select_isa(const std::string& name) {
   std::string choices;
   for (std::size_t i = 0; i < isas().size(); ++i) {
-    if (isas()[i].name == name) return selected.store(i);
+    if (isas()[i].name == name && (name != "amx" || has_tiles(true))) return selected.store(i);
     choices += (i ? ", " : "") + std::string(isas()[i].name);
   }
   throw std::invalid_argument("instruction set '" + name +

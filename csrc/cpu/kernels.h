@@ -21,7 +21,7 @@ struct Kernels {
   double (*multiply_adds)(double operations, DType);
 };
 
-// The instruction sets that this processor runs, fastest first.
+// The instruction sets that this processor runs, the default first.
 std::vector<std::string> supported_isas();
 // Throws std::invalid_argument for a name that is not among them.
 void select_isa(const std::string& name);

@@ -17,6 +17,8 @@ class alignas(kCacheLine) Worker {
   using T = typename Products::T;
 
  public:
+  using Unit = typename Products::Unit;
+
   Index scores_computed() const { return scores_computed_; }
 
  protected:
@@ -106,6 +108,7 @@ void run_tasks(const Schedule& schedule, const Threads& threads, Arguments&... a
   TaskQueue queue(schedule.tasks(), schedule.ordered() ? 1 : schedule.workers());
   threads.run(schedule.workers(), [&](int worker) {
     [[maybe_unused]] const FlushDenormals flush;
+    [[maybe_unused]] const typename Pass::Unit unit;
     queue.drain(worker, [&](Index task) { passes[worker].run(task); });
   });
   for (const Pass& pass : passes) counters().scores += pass.scores_computed();

@@ -3,7 +3,8 @@
 SOURCES := tests/native/kernel_check.cpp $(shell find csrc/core csrc/cpu -name '*.cpp')
 FLAGS := -std=c++20 -ffp-contract=fast -Wall -Wextra -Wno-psabi -Werror -DFLASH_POISON_SCRATCH -Icsrc -Itests -MMD -pthread
 
-sanitized_CXX := $(CXX) -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
+sanitized_CXX := $(CXX) -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all \
+	'-DFLASH_AMX_MODEL="native/amx_model.h"'
 aarch64_CXX := aarch64-linux-gnu-g++ -O2 -static
 x86_64_CXX := $(CXX) -O2 -static
 

@@ -11,6 +11,9 @@
 #pragma once
 
 #include "cpu/matmul/products.h"
+#ifdef FLASH_MULTIPLIES_TILES
+#include "cpu/matmul/tile_unit.h"
+#endif
 
 namespace flash::cpu {
 namespace {
@@ -19,6 +22,10 @@ struct PairArithmetic {
   static constexpr bool kScalesProducts = true;
   FLASH_INLINE static Floats multiply_add(Floats sum, float left, Floats right) {
     return multiply_add_pairs(sum, Floats(Words{} + std::bit_cast<std::uint32_t>(left)), right);
+  }
+  static void multiply(Scalars<float> a, Rows<float> b, Extent size, Into<float> c,
+                       Lookahead& lookahead) {
+    product<float, PairArithmetic>(a, b, size, c, lookahead);
   }
 };
 
@@ -47,6 +54,11 @@ class PairProducts {
 
  public:
   using T = float;
+#ifdef FLASH_MULTIPLIES_TILES
+  using Unit = TileUnit;
+#else
+  using Unit = PairArithmetic;
+#endif
 
   class Block {
    public:
@@ -147,7 +159,7 @@ class PairProducts {
                 Index step) {
     c.factors = factors;
     c.factor_step = step;
-    product<float, PairArithmetic>(a, b, size, c, lookahead);
+    Unit::multiply(a, b, size, c, lookahead);
   }
 
   RowBuffer<float> pairs_;

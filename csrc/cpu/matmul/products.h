@@ -33,6 +33,7 @@ template <class Real>
 class WideProducts {
  public:
   using T = Real;
+  using Unit = PlainArithmetic;  // of which each thread holds one while it works
 
   // Rows of keys, values, queries or the result's gradient.
   class Block {
