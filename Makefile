@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 export PATH := $(abspath $(BIN)):$(PATH)
 
 NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cpp')
-SOURCES := $(shell find csrc -type f) tools/vulkan_build.py
+SOURCES := $(shell find csrc -type f) tools/spirv.py tools/vulkan_build.py
 
 .PHONY: demo test test-download test-native test-install gpu-report bench lint format build clean
 

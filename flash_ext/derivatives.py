@@ -37,7 +37,9 @@ def below_autograd(operator: Callable[..., Any], arguments: Sequence[Any]) -> An
 
 
 def _has_tangent(tensors: Iterable[Tensor | None]) -> bool:
-    return any(t is not None and forward_ad.unpack_dual(t).tangent is not None for t in tensors)
+    return any(
+        t is not None and forward_ad.unpack_dual(t, level=0).tangent is not None for t in tensors
+    )
 
 
 def differentiate(
@@ -58,7 +60,8 @@ def differentiate(
 
     def kernel(*arguments: Any) -> Any:
         tensors = tensors_among(arguments)
-        if forward_ad._current_level >= 0 and _has_tangent(tensors):
+        # A compiled jvp enters its level without telling forward_ad.
+        if (forward_ad._current_level >= 0 or _transforms_active()) and _has_tangent(tensors):
             return decomposition(*arguments)
         if not needs_grad(tensors):
             with torch._C._AutoDispatchBelowAutograd():

@@ -206,8 +206,7 @@ def packed(
 
 def _nested(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool, *rest: Any) -> Any:
     q, k, v = nested.pack("query", query), nested.pack("key", key), nested.pack("value", value)
-    if k.offsets is not v.offsets and not torch.equal(k.offsets, v.offsets):
-        raise ArgumentError("the sequences of key and value differ in length")
+    nested.check_same_lengths(k, v)
     out, lse = packed([q.values, k.values, v.values], q.offsets, k.offsets, enable_gqa, *rest)
     return (q.nest(out), q.nest(lse.squeeze(-1))) if rest[-1] else q.nest(out)
 

@@ -17,6 +17,8 @@ NAME = "tiled"  # transformers treats a name with "flash" or "sdpa" in it specia
 # Arguments by which a model asks for something that we do not do.
 _REFUSED = ("output_attentions", "head_mask", "indices", "block_indices", "block_table")
 
+_NEVER_SKIP = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+
 
 def register() -> None:
     """Makes `attn_implementation="tiled"` available to every model. Needs transformers 5."""
@@ -80,26 +82,31 @@ def _rule(arguments: dict[str, Any]) -> _Rule:
     from transformers import masking_utils as masks
 
     length, first = arguments["kv_length"], int(arguments.get("kv_offset", 0))
-    keys = int(arguments.get("q_offset", 0)) + arguments["q_length"] - first
+    keys = arguments["q_offset"] + arguments["q_length"] - first
     band = _band(
         arguments.get("mask_function", masks.causal_mask_function), arguments.get("local_size")
     )
     if band == (False, None):
         keys = length
     if band is None or not (keys == length or (band[0] and 0 < keys < length)):
-        never_skip = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-        return _Rule(masks.sdpa_mask(**{**arguments, **never_skip}))
+        return _Rule(masks.sdpa_mask(**{**arguments, **_NEVER_SKIP}))
     padding = masks.prepare_padding_mask(arguments.get("attention_mask"), length, first)
     if padding is not None:
         padding = padding[:, None, None, first : first + keys]
     return _Rule(None if padding is None or padding.all() else padding, *band, keys)
 
 
-def _mask(**arguments: Any) -> Tensor | None:
+def _mask(**arguments: Any) -> Tensor:
     from transformers import masking_utils as masks
 
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
-        return masks.sdpa_mask(**arguments)
+        # Additive, as a model with attention code of its own expects. Only -inf lets tiles be
+        # skipped, but such a model would turn a whole row of it into NaN.
+        keep = masks.sdpa_mask(**{**arguments, **_NEVER_SKIP})
+        zero = torch.zeros((), dtype=arguments.get("dtype", torch.float32), device=keep.device)
+        return torch.where(keep | ~keep.any(-1, keepdim=True), zero, -torch.inf)
+    # A static cache advances this tensor in place, before the mask may be built.
+    arguments["q_offset"] = int(arguments.get("q_offset", 0))
     mask = Tensor._make_wrapper_subclass(
         _LazyMask,
         (arguments["batch_size"], 1, arguments["q_length"], arguments["kv_length"]),
@@ -107,8 +114,7 @@ def _mask(**arguments: Any) -> Tensor | None:
         device=arguments.get("device", "cpu"),
     )
     mask.rule = _rule(arguments)
-    never_skip = {"allow_is_bidirectional_skip": False}
-    mask.build = functools.cache(lambda: masks.eager_mask(**{**arguments, **never_skip}))
+    mask.build = functools.cache(lambda: masks.eager_mask(**{**arguments, **_NEVER_SKIP}))
     return mask
 
 
@@ -130,6 +136,8 @@ def _attention(
     **others: Any,
 ) -> tuple[Tensor, None]:
     """Tensors are `(B, H, tokens, D)`, and the result is `(B, tokens, H, D)`."""
+    if getattr(getattr(module, "config", None), "output_attentions", False):
+        others.setdefault("output_attentions", True)
     for name in _REFUSED:
         if others.get(name) is not None and others[name] is not False:
             raise ArgumentError(f'attn_implementation="{NAME}" cannot honour {name}: use "eager"')

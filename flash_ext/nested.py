@@ -24,6 +24,11 @@ class Packed(NamedTuple):
         return padded, torch.arange(padded.shape[1], device=lengths.device) < lengths[:, None]
 
 
+def check_same_lengths(key: Packed, value: Packed) -> None:
+    if key.offsets is not value.offsets and not torch.equal(key.offsets, value.offsets):
+        raise ArgumentError("the sequences of key and value differ in length")
+
+
 def pack(name: str, tensor: Tensor) -> Packed:
     """`tensor` is `(B, ..., tokens, width)`. A jagged one costs no copy."""
     if not (isinstance(tensor, Tensor) and tensor.is_nested) or tensor.dim() < 3:

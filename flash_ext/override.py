@@ -14,11 +14,32 @@ from flash_ext.functional import scaled_dot_product_attention
 _SDPA = torch.ops.aten.scaled_dot_product_attention.default
 
 
+def _would_be_unfused(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    *_: Any,
+) -> bool:
+    """Torch's result is then contiguous and may be changed in place, which callers can rely on."""
+    if query.dim() != 4 or dropout_p > 0 or query.shape[-1] != value.shape[-1]:
+        return True
+    return query.shape[0] != key.shape[0] or (
+        mask is not None and (mask.requires_grad or mask.dim() == 3)
+    )
+
+
 def sdpa_kernel(*arguments: Any, **options: Any) -> Tensor:
     """A kernel for `aten::scaled_dot_product_attention` that honours `sdpa_kernel(MATH)`."""
     # Despite its module, this flag is the one that torch's fused CPU kernel obeys.
     if torch.backends.cuda.flash_sdp_enabled():
-        return scaled_dot_product_attention(*arguments, **options)
+        out = scaled_dot_product_attention(*arguments, **options)
+        return (
+            out.clone(memory_format=torch.contiguous_format)
+            if _would_be_unfused(*arguments)
+            else out
+        )
     return _SDPA._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *arguments, **options)
 
 

@@ -178,6 +178,8 @@ def models():
         )
     with pytest.raises(ValueError, match="no attn_mask"):
         whole(ours)
+    with pytest.raises(ValueError, match="no attn_mask"):
+        ours(x, causal | causal.T, None, True)
     with pytest.raises(ValueError, match=r"call flash_ext\.convert first"):
         sequence_parallel(theirs)
 

@@ -146,6 +146,9 @@ def _autocast(x):
 BIAS = causal_lower_right(3, 5)
 FUNCTIONS = {
     "packed": _varlen,
+    "forward mode": lambda x: torch.func.jvp(
+        lambda x: flash_ext.scaled_dot_product_attention(x, x, x), (x,), (x,)
+    )[1],
     "overridden": _overridden,
     "autocast": _autocast,
     "CausalBias": lambda x: flash_ext.scaled_dot_product_attention(x[:, :3], x, x, BIAS),
@@ -159,7 +162,7 @@ FUNCTIONS = {
 def test_other_calls_compile(name):
     x, function = torch.randn(2, 5, 4), FUNCTIONS[name]
     with flash_ext.override_sdpa():
-        with runs_kernel():
+        with runs_kernel(name != "forward mode"):
             out = torch.compile(function, backend="aot_eager", fullgraph=True)(x)
         torch.testing.assert_close(out, function(x))
 

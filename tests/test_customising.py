@@ -177,6 +177,8 @@ def test_activation_checkpointing_repeats_the_dropout(device, reentrant):
 
 
 class Gated(nn.TransformerEncoderLayer):
+    _blocks = _add_attention = "names of its own"
+
     def _sa_block(self, x, attn_mask, key_padding_mask, is_causal=False):
         return super()._sa_block(x, attn_mask, key_padding_mask + 1, is_causal).tanh()
 

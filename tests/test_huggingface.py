@@ -156,6 +156,33 @@ def test_a_model_with_attention_code_of_its_own_gets_a_real_mask():
     assert_same(*(outcome(model, inputs["attention_mask"].bool(), **inputs) for model in models))
 
 
+def test_such_a_model_stays_right_when_compiled_and_with_a_static_cache():
+    ours, eager = tiny(
+        transformers.BloomConfig(
+            vocab_size=50, hidden_size=32, n_layer=1, n_head=4, initializer_range=0.3
+        )
+    )
+    inputs = batch("none")
+    assert_same(
+        *(
+            [m(**inputs, use_cache=False).logits]
+            for m in (torch.compile(ours, backend="eager"), eager)
+        )
+    )
+    options = {
+        "max_new_tokens": 3,
+        "output_logits": True,
+        "return_dict_in_generate": True,
+        "pad_token_id": 0,
+    }
+    assert_same(
+        *(
+            m.generate(**inputs, cache_implementation="static", **options).logits
+            for m in (ours, eager)
+        )
+    )
+
+
 def test_a_compiled_model():
     (ours, eager), inputs = tiny(CONFIGS["gemma2"]), batch("left")
     compare(

@@ -224,6 +224,8 @@ def test_nested_attention_weights():
     ours, theirs = twins("MultiheadAttention", WIDTH, HEADS, batch_first=True, dtype=torch.float64)
     parts = [tokens(n) for n in (3, 5)]
     x = torch.nested.as_nested_tensor(parts, layout=torch.jagged)
+    with pytest.raises(ValueError, match="key and value differ in length"):
+        ours(x, x, torch.nested.as_nested_tensor(parts[::-1], layout=torch.jagged))
     out, weights = ours(x, x, x)
     expected, expected_weights = theirs(parts[0], parts[0], parts[0])
     torch.testing.assert_close(

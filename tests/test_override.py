@@ -30,6 +30,12 @@ def test_calls_reach_our_kernel(mode, options):
         torch.testing.assert_close(*(torch.autograd.grad(o.sum(), (Q, K, V)) for o in (out, exact)))
 
 
+def test_an_unfused_result_can_still_be_viewed_and_changed():
+    x = Q.transpose(1, 2)
+    with flash_ext.override_sdpa(), runs_kernel():
+        F.scaled_dot_product_attention(x, x, x, dropout_p=0.1).view(-1).mul_(2).sum().backward()
+
+
 def test_torchs_layer_in_eval():
     layer, x = layers()[1].eval(), tokens()
     with torch.no_grad():

@@ -277,6 +277,41 @@ def test_other_operators_fall_back(function):
     assert sum(vulkan.fallback_counts().values()) > before
 
 
+@pytest.mark.filterwarnings("ignore:.*has no Vulkan shader")
+def test_batch_norm_updates_its_statistics():
+    def running_mean(x):
+        norm = torch.nn.BatchNorm1d(3).to(x.device)
+        norm(x)
+        return norm.running_mean
+
+    agree(running_mean, torch.randn(5, 3))
+
+
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.ASGD])
+def test_lists_that_one_dispatch_cannot_take(kind):
+    def step(x):
+        parameter = x.clone().T.requires_grad_()
+        parameter.grad = torch.ones_like(parameter)
+        torch.nn.utils.clip_grad_norm_([parameter], 0.5, norm_type=torch.inf)
+        kind([parameter], lr=0.1).step()
+        return parameter.detach()
+
+    agree(step, torch.randn(3, 4))
+
+
+@pytest.mark.filterwarnings("ignore:.*has no Vulkan shader")
+def test_operands_outside_the_common_type():
+    small = torch.tensor([1, 200], dtype=torch.uint8)
+    agree(torch.eq, torch.tensor([0.1]).half(), torch.tensor(0.1))
+    agree(torch.maximum, small, torch.tensor(300))
+    agree(lambda x: x.clamp(min=-1), small)
+    x = torch.ones(2, device=GPU)
+    with pytest.raises(RuntimeError, match="boolean masks"):
+        x.masked_fill(x, 1)
+    with pytest.raises(RuntimeError, match="overflow"):
+        x.half().masked_fill(x > 0, -1e9)
+
+
 def test_a_fallback_warns_once_by_name():
     x = torch.rand(3, device=GPU)
     with pytest.warns(UserWarning, match="aten::digamma has no Vulkan shader") as caught:

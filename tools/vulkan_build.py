@@ -1,6 +1,5 @@
 """Generates what the Vulkan back end is built from: the API's header, and SPIR-V from Slang."""
 
-import array
 import contextlib
 import importlib.util
 import io
@@ -8,6 +7,8 @@ import os
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+from tools import spirv
 
 SHADERS = Path(__file__).resolve().parent.parent / "csrc/vulkan/shaders"
 
@@ -78,37 +79,6 @@ def generate_header(folder: Path) -> None:
     (folder / "vk_platform.h").touch()
 
 
-_OP_INT_TYPE, _OP_CONSTANT, _OP_SPEC_CONSTANT, _OP_DECORATE, _OP_MATRIX_TYPE = 21, 43, 50, 71, 4456
-_SPEC_ID, _PLACEHOLDER, _HEADER_WORDS = 1, 70000, 5
-
-
-def specialise_matrix_shapes(code: bytes) -> bytes:
-    """Makes each literal 70000 + i in a cooperative matrix type specialisation constant i."""
-    words, instructions, at = array.array("I", code), [], _HEADER_WORDS
-    while at < len(words):
-        instructions.append(words[at : at + (words[at] >> 16)])
-        at += len(instructions[-1])
-
-    def of_kind(opcode: int) -> list[array.array]:
-        return [words for words in instructions if words[0] & 0xFFFF == opcode]
-
-    literals = {constant[2]: constant[3] for constant in of_kind(_OP_CONSTANT)}
-    by_number = {d[3]: d[1] for d in of_kind(_OP_DECORATE) if d[2] == _SPEC_ID}
-    for matrix in of_kind(_OP_MATRIX_TYPE):
-        matrix[4], matrix[5] = (by_number[literals[size] - _PLACEHOLDER] for size in matrix[4:6])
-    # A type can only name constants that precede it.
-    integers = [c for c in of_kind(_OP_SPEC_CONSTANT) if c[2] in by_number.values()]
-    for constant in integers:
-        instructions.remove(constant)
-        declares_type = (
-            i
-            for i, other in enumerate(instructions)
-            if other[0] & 0xFFFF == _OP_INT_TYPE and other[1] == constant[1]
-        )
-        instructions.insert(next(declares_type) + 1, constant)
-    return b"".join(part.tobytes() for part in [words[:_HEADER_WORDS], *instructions])
-
-
 def _compile(compiler: Path, module: str, flavour: str, target: Path) -> None:
     # The packaged compiler has no optimiser; drivers optimise after specialisation anyway.
     # From SPIR-V 1.4 on it copies structures with OpCopyLogical, which Mesa 22 rejects.
@@ -121,9 +91,12 @@ def _compile(compiler: Path, module: str, flavour: str, target: Path) -> None:
         [compiler, SHADERS / f"{module}.slang", *FLAVOURS[flavour], *flags, "-o", unfinished],
         check=True,
     )
-    code = unfinished.read_bytes()
-    target.write_bytes(specialise_matrix_shapes(code) if flavour.endswith("matrix") else code)
-    unfinished.unlink()
+    if flavour.endswith("matrix"):
+        code = spirv.Module(unfinished.read_bytes())
+        code.specialise_matrix_shapes()
+        code.order_shared_memory()
+        unfinished.write_bytes(code.to_bytes())
+    unfinished.replace(target)
 
 
 def compile_shaders(folder: Path) -> None:
@@ -134,7 +107,10 @@ def compile_shaders(folder: Path) -> None:
         raise ToolMissingError(
             f"the shader compiler did not run when flash_ext was built ({error})"
         ) from error
-    newest = max(path.stat().st_mtime for path in [Path(__file__), *SHADERS.rglob("*.*")])
+    newest = max(
+        path.stat().st_mtime
+        for path in [Path(__file__), Path(spirv.__file__), *SHADERS.rglob("*.*")]
+    )
     folder.mkdir(parents=True, exist_ok=True)
     jobs = [(m, f, folder / f"{m}.{f}.spv") for m, flavours in MODULES.items() for f in flavours]
     stale = [job for job in jobs if not job[2].exists() or job[2].stat().st_mtime < newest]

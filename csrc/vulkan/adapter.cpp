@@ -133,6 +133,7 @@ const char* read_properties(Adapter& adapter, const std::set<std::string>& exten
   limits.kind = kind_of(adapter.properties.deviceType);
   limits.few_shapes =
       limits.kind == DeviceKind::kSoftware && !is_set("FLASH_EXT_VULKAN_GPU_TILES", "1");
+  limits.float64 &= v12.shaderSignedZeroInfNanPreserveFloat64;
   limits.shared_bytes = reported.maxComputeSharedMemorySize;
   limits.max_threads =
       std::min(reported.maxComputeWorkGroupInvocations, reported.maxComputeWorkGroupSize[0]);

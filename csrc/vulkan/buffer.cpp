@@ -17,10 +17,12 @@ std::vector<std::uint32_t> memory_types(const Adapter& adapter, std::uint32_t al
   };
   std::vector<std::uint32_t> types;
   for (std::uint32_t type = 0; type < adapter.memory.memoryTypeCount; ++type) {
-    if (allowed >> type & 1 && (flags(type) & needed) == needed) types.push_back(type);
+    // Later flags belong to features that are not enabled.
+    const bool ordinary = flags(type) < VK_MEMORY_PROPERTY_PROTECTED_BIT;
+    if (allowed >> type & 1 && ordinary && (flags(type) & needed) == needed) types.push_back(type);
   }
   std::ranges::stable_partition(types, [&](std::uint32_t type) { return flags(type) & liked; });
-  types.resize(std::min<std::size_t>(types.size(), where == Placement::kDevice ? 1 : 2));
+  if (where == Placement::kDevice && !types.empty()) types.resize(1);
   return types;
 }
 

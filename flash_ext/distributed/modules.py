@@ -3,15 +3,22 @@
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from flash_ext.distributed import functional
 from flash_ext.distributed.layout import Layout, check_layout
 from flash_ext.errors import ArgumentError
 from flash_ext.modules.attention import MultiheadAttention, describe
+from flash_ext.modules.unfused import additive
 from flash_ext.problem import Problem
 
 Model = TypeVar("Model", bound=nn.Module)
+
+
+def _is_causal(mask: Tensor) -> bool:
+    bias = additive(mask, torch.float32)
+    return torch.equal(bias, torch.full_like(bias, -torch.inf).triu(1))
 
 
 @dataclass(frozen=True)
@@ -39,9 +46,10 @@ class _AcrossRanks:
                 raise ArgumentError(
                     "a sequence-parallel module needs need_weights=False and dense tensors"
                 )
-            if attn_mask is not None and not causal:  # with the hint, it is one shard's causal mask
+            if attn_mask is not None and not (causal and _is_causal(attn_mask)):
                 raise ArgumentError(
-                    "a sequence-parallel module takes is_causal and key padding, but no attn_mask"
+                    "a sequence-parallel module takes is_causal and key padding, "
+                    "but no attn_mask other than the causal one"
                 )
             return describe(q, k, v, [padding], dropout_p, causal, None)
 
@@ -68,5 +76,5 @@ def sequence_parallel(model: Model, group: Any = None, *, layout: Layout = "cont
                 f"{name} has add_bias_kv or add_zero_attn, which every rank would repeat"
             )
     for module in found.values():
-        module._across_ranks = _AcrossRanks(group, layout)  # type: ignore[assignment]
+        module._tiled_across_ranks = _AcrossRanks(group, layout)  # type: ignore[assignment]
     return model

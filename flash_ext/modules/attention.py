@@ -17,8 +17,10 @@ class MultiheadAttention(nn.MultiheadAttention):
     needs no mask. A query that sees no key attends to nothing, where torch can give NaN.
     """
 
+    # Our own members start with _tiled_, so that those of a converted subclass cannot hide them.
+
     # Set by `flash_ext.distributed.sequence_parallel`, to take the kernel's place.
-    _across_ranks = None
+    _tiled_across_ranks = None
 
     def forward(
         self,
@@ -37,7 +39,7 @@ class MultiheadAttention(nn.MultiheadAttention):
                 return fx.call_as_leaf(self, *arguments, average_attn_weights, is_causal)
             if isinstance(query, Tensor) and query.is_nested:
                 return _forward_nested(self, *arguments, average_attn_weights, is_causal)
-        out, weights = self._before_projection(
+        out, weights = self._tiled_before_projection(
             query, key, value, key_padding_mask, need_weights, attn_mask, is_causal
         )
         if weights is not None:
@@ -45,7 +47,7 @@ class MultiheadAttention(nn.MultiheadAttention):
             weights = weights if query.dim() == 3 else weights.squeeze(0)
         return _linear(out, self.out_proj.weight, self.out_proj.bias), weights
 
-    def _before_projection(
+    def _tiled_before_projection(
         self,
         query: Tensor,
         key: Tensor,
@@ -63,7 +65,7 @@ class MultiheadAttention(nn.MultiheadAttention):
         if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript skips only this exact form)
             if not torch.jit.is_tracing():
                 _check(self, query, key, value, key_padding_mask, attn_mask)
-        q, k, v = [self._split_heads(x) for x in self._project(query, key, value)]
+        q, k, v = [self._tiled_split_heads(x) for x in self._tiled_project(query, key, value)]
         if attn_mask is not None and attn_mask.dim() == 3:
             attn_mask = attn_mask.unflatten(0, [q.size(0), self.num_heads])
         if key_padding_mask is not None:
@@ -73,12 +75,12 @@ class MultiheadAttention(nn.MultiheadAttention):
             # Torch follows the mask here, which shows the extra keys that the causal rule hides.
             if attn_mask is not None and (need_weights or key_padding_mask is not None):
                 is_causal = False
-            k, v, masks = self._append_keys(k, v, masks)
+            k, v, masks = self._tiled_append_keys(k, v, masks)
 
-        out, weights = self._attend(q, k, v, masks, is_causal, need_weights, offsets)
-        return self._merge_heads(out, query.dim() == 3), weights
+        out, weights = self._tiled_attend(q, k, v, masks, is_causal, need_weights, offsets)
+        return self._tiled_merge_heads(out, query.dim() == 3), weights
 
-    def _project(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+    def _tiled_project(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
         packed, bias = self.in_proj_weight, self.in_proj_bias
         if packed is not None:
             if query is key and key is value:
@@ -91,19 +93,19 @@ class MultiheadAttention(nn.MultiheadAttention):
             for i, x in enumerate([query, key, value])
         ]
 
-    def _split_heads(self, x: Tensor) -> Tensor:
+    def _tiled_split_heads(self, x: Tensor) -> Tensor:
         """A `(B, H, L, D)` view of a projection."""
         x = x.unflatten(-1, [self.num_heads, self.head_dim])
         if x.dim() == 3:
             return x.unsqueeze(0).transpose(1, 2)
         return x.transpose(1, 2) if self.batch_first else x.permute(1, 2, 0, 3)
 
-    def _merge_heads(self, x: Tensor, batched: bool) -> Tensor:
+    def _tiled_merge_heads(self, x: Tensor, batched: bool) -> Tensor:
         """The inverse, which is a view too: the kernels' results lie as their queries do."""
         x = x.transpose(1, 2) if self.batch_first or not batched else x.permute(2, 0, 1, 3)
         return (x if batched else x.squeeze(0)).flatten(-2)
 
-    def _append_keys(
+    def _tiled_append_keys(
         self, k: Tensor, v: Tensor, masks: list[Tensor | None]
     ) -> tuple[Tensor, Tensor, list[Tensor | None]]:
         """`add_bias_kv` and `add_zero_attn` each add a key that no mask hides."""
@@ -121,7 +123,7 @@ class MultiheadAttention(nn.MultiheadAttention):
             padded.append(None if mask is None else F.pad(mask, [0, len(keys) - 1]))
         return torch.cat(keys, 2), torch.cat(values, 2), padded
 
-    def _attend(
+    def _tiled_attend(
         self,
         q: Tensor,
         k: Tensor,
@@ -133,8 +135,8 @@ class MultiheadAttention(nn.MultiheadAttention):
     ) -> tuple[Tensor, Tensor | None]:
         dropout_p = float(self.dropout) if self.training else 0.0
         if not torch.jit.is_scripting():
-            if self._across_ranks is not None:
-                return self._across_ranks(
+            if self._tiled_across_ranks is not None:
+                return self._tiled_across_ranks(
                     q, k, v, masks, dropout_p, causal, need_weights, offsets
                 ), None
             if offsets is not None or not (need_weights or unfused.exporting()):
@@ -197,8 +199,9 @@ def _forward_nested(
     q = nested.pack("query", query)
     k = q if key is query else nested.pack("key", key)
     v = k if value is key else nested.pack("value", value)
+    nested.check_same_lengths(k, v)
     if packs(module, key_padding_mask, attn_mask) and not need_weights:
-        out, _ = module._before_projection(
+        out, _ = module._tiled_before_projection(
             q.values, k.values, v.values, None, False, None, is_causal, [q.offsets, k.offsets]
         )
         return q.nest(_linear(out, module.out_proj.weight, module.out_proj.bias)), None

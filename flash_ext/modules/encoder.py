@@ -62,10 +62,10 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
                 checks.dense_tensor("src", src)
             elif _runs_packed(self, src_mask, src_key_padding_mask):
                 x, offsets, nest = nested.pack("src", src)
-                return nest(self._blocks(x, None, None, is_causal, [offsets, offsets]))
-        return self._blocks(src, src_mask, src_key_padding_mask, is_causal, None)
+                return nest(self._tiled_blocks(x, None, None, is_causal, [offsets, offsets]))
+        return self._tiled_blocks(src, src_mask, src_key_padding_mask, is_causal, None)
 
-    def _blocks(
+    def _tiled_blocks(
         self,
         x: Tensor,
         mask: Tensor | None,
@@ -74,12 +74,12 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
         offsets: list[Tensor] | None,
     ) -> Tensor:
         if self.norm_first:
-            x = self._add_attention(x, self.norm1(x), mask, padding, causal, offsets)
-            return self._add_feed_forward(x, self.norm2(x))
-        x = self.norm1(self._add_attention(x, x, mask, padding, causal, offsets))
-        return self.norm2(self._add_feed_forward(x, x))
+            x = self._tiled_add_attention(x, self.norm1(x), mask, padding, causal, offsets)
+            return self._tiled_add_feed_forward(x, self.norm2(x))
+        x = self.norm1(self._tiled_add_attention(x, x, mask, padding, causal, offsets))
+        return self.norm2(self._tiled_add_feed_forward(x, x))
 
-    def _add_attention(
+    def _tiled_add_attention(
         self,
         residual: Tensor,
         x: Tensor,
@@ -91,14 +91,16 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
         if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript skips only this exact form)
             if _has_stock_attention(self):
                 attention, out_proj = self.self_attn, self.self_attn.out_proj
-                x, _ = attention._before_projection(x, x, x, padding, False, mask, causal, offsets)  # type: ignore[operator]
+                x, _ = attention._tiled_before_projection(
+                    x, x, x, padding, False, mask, causal, offsets
+                )  # type: ignore[operator]
                 return fusion.linear(
                     x, out_proj.weight, out_proj.bias, self.dropout1, residual=residual
                 )
         mask, padding = _as_floats(mask, x), _as_floats(padding, x)
         return residual + self._sa_block(x, mask, padding, is_causal=causal)
 
-    def _add_feed_forward(self, residual: Tensor, x: Tensor) -> Tensor:
+    def _tiled_add_feed_forward(self, residual: Tensor, x: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # noqa: SIM102
             if _may_fuse(self, "_ff_block"):
                 x = fusion.apply(self.linear1, x, self.dropout, activation=self.activation)

@@ -35,10 +35,11 @@ Stored random(DType dtype, Index slices, Index rows, Index cols) {
   return tensor;
 }
 
-void compare(const char* name, const Stored& ours, const std::vector<double>& exact) {
+void compare(const char* name, const Stored& ours, const std::vector<double>& exact,
+             DType rounding) {
   const double tolerance[] = {1e-12, 2e-5, 2e-3, 2e-2};
   for (std::size_t i = 0; i < exact.size(); ++i) {
-    if (std::abs(ours.get(i) - exact[i]) <= tolerance[int(ours.dtype())] * (1 + std::abs(exact[i])))
+    if (std::abs(ours.get(i) - exact[i]) <= tolerance[int(rounding)] * (1 + std::abs(exact[i])))
       continue;
     std::printf("%s, %s[%zu]: %g, not %g\n", cpu::selected_isa().c_str(), name, i, ours.get(i),
                 exact[i]);
@@ -138,14 +139,16 @@ void check_attention(DType dtype) {
     }
   }
 
+  const Index paired_calls = cpu::counters().paired_calls;
   fold_groups(p, &g);
   cpu::kernels().forward(p, some_threads());
   cpu::kernels().backward(p, g, some_threads());
-  compare("out", out, e_out);
-  compare("dq", dq, e_dq);
-  compare("dk", dk, e_dk);
-  compare("dv", dv, e_dv);
-  compare("dmask", dmask, e_dmask);
+  compare("out", out, e_out, dtype);
+  compare("dq", dq, e_dq, dtype);
+  compare("dk", dk, e_dk, dtype);
+  compare("dv", dv, e_dv, dtype);
+  // Matrix units round the weights to the inputs' type, and that reaches every gradient.
+  compare("dmask", dmask, e_dmask, cpu::counters().paired_calls > paired_calls ? dtype : wide);
 }
 
 void check_linear(DType dtype) {
@@ -172,8 +175,8 @@ void check_linear(DType dtype) {
     e_out[i] = x + activated[int(then.activation)] * keeps(then.dropout, 0, i / cols, i % cols) *
                        then.dropout.gain();
   }
-  compare("product", product, e_product);
-  compare("epilogue", out, e_out);
+  compare("product", product, e_product, dtype);
+  compare("epilogue", out, e_out, dtype);
 }
 
 }  // namespace

@@ -32,6 +32,12 @@ void launch(at::TensorIteratorBase& tensors, vulkan::Elementwise& job, c10::Arra
   vulkan::elementwise(runtime_of(tensors.tensor(0)), job);
 }
 
+bool fits(const at::Scalar& number, const Tensor& converted) {
+  const double given = number.toDouble(), result = converted.item().toDouble();
+  if (converted.is_floating_point()) return std::isinf(given) || !std::isinf(result);
+  return converted.scalar_type() == at::kBool || std::trunc(given) == result;
+}
+
 // The type that an operator computes in. A copy takes the type that it reads, unless it widens.
 at::ScalarType common_type(Operator op, Rule rule, const Tensor& out,
                            c10::ArrayRef<Tensor> operands) {
@@ -169,6 +175,11 @@ Tensor apply(Operator op, Rule rule, const Tensor& out, c10::ArrayRef<Tensor> op
   TORCH_CHECK(rounds || !out.defined() || at::canCast(type, out.scalar_type()), "result type ",
               type, " can't be cast to the desired output type ", out.scalar_type());
 
+  if (op == Operator::Where || op == Operator::MaskedFill)
+    covered_if(operands[op == Operator::Where ? 0 : 1].scalar_type() == at::kBool);
+  // Floating-point arithmetic keeps its operands' precision. All else sees them in the common type.
+  const bool exact = rounds || !at::isFloatingType(type);
+
   vulkan::Elementwise job(op, compute_for(type), 1);
   job.random = random;
   at::TensorIteratorConfig config;
@@ -176,11 +187,16 @@ Tensor apply(Operator op, Rule rule, const Tensor& out, c10::ArrayRef<Tensor> op
   if (!out.defined()) config.declare_static_dtype(rule == Rule::kPredicate ? at::kBool : type);
   c10::SmallVector<int> places{0};
   for (std::size_t i = 0; i < operands.size(); ++i) {
-    if (operands[i].is_cpu() && operands[i].dim() == 0) {
-      job.segments[0].operands[i + 1] =
-          immediate(job.compute, (rounds ? operands[i].to(type) : operands[i]).item());
+    const Tensor& given = operands[i];
+    const bool converts = exact && op != Operator::Copy && given.scalar_type() != type &&
+                          given.scalar_type() != at::kBool;
+    const Tensor operand = converts ? given.to(type) : given;
+    if (operand.is_cpu() && operand.dim() == 0) {
+      // What a number beyond the type's range does differs by operator, so torch decides.
+      if (converts) covered_if(fits(given.item(), operand));
+      job.segments[0].operands[i + 1] = immediate(job.compute, operand.item());
     } else {
-      config.add_const_input(operands[i]);
+      config.add_owned_const_input(operand);
       places.push_back(i + 1);
     }
   }

@@ -1,5 +1,6 @@
 // Any operator without a shader runs on the CPU.
 #include <ATen/native/CPUFallback.h>
+#include <ATen/ops/_native_batch_norm_legit.h>
 
 #include "torch/vulkan/common.h"
 
@@ -25,6 +26,19 @@ void check_devices(c10::ArrayRef<c10::IValue> arguments) {
   }
 }
 
+// Its schema does not say that it updates the running statistics, so they would not be copied back.
+std::tuple<Tensor, Tensor, Tensor> batch_norm(const Tensor& input,
+                                              const std::optional<Tensor>& weight,
+                                              const std::optional<Tensor>& bias,
+                                              const std::optional<Tensor>& running_mean,
+                                              const std::optional<Tensor>& running_variance,
+                                              bool training, double momentum, double epsilon) {
+  Tensor mean = running_mean.value_or(Tensor()), variance = running_variance.value_or(Tensor());
+  covered_if(mean.defined() && variance.defined());
+  return at::_native_batch_norm_legit(input, weight, bias, mean, variance, training, momentum,
+                                      epsilon);
+}
+
 }  // namespace
 
 void fall_back(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
@@ -47,8 +61,9 @@ TORCH_LIBRARY_IMPL(_, Vulkan, library) {
   library.fallback(torch::CppFunction::makeFromBoxedFunction<&fall_back>());
 }
 
-// These have a kernel for every device, which fails on one that it does not know.
 TORCH_LIBRARY_IMPL(aten, Vulkan, library) {
+  library.impl("native_batch_norm", or_fallback<&batch_norm>());
+  // These have a kernel for every device, which fails on one that it does not know.
   for (const char* name : {"convolution", "convolution_backward"}) {
     library.impl(name, torch::CppFunction::makeFromBoxedFunction<&fall_back>());
   }

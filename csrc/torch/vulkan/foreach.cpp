@@ -59,9 +59,9 @@ bool add_operand(vulkan::Elementwise& job, int index, const c10::IValue& argumen
   return true;
 }
 
-// The CPU's kernel of these operators is the loop over single tensors, which works on any device.
+// Torch's own loop over single tensors.
 void one_by_one(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
-  handle.callBoxedForDispatchKey(c10::DispatchKey::CPU, *stack);
+  handle.callBoxedForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd, *stack);
 }
 
 class ForeachKernel final : public c10::OperatorKernel {

@@ -96,7 +96,7 @@ void accumulate(inout Accumulator sums[CHUNKS], bool decays, Values weights, Mat
   }
 }
 
-groupshared int lastVisibleStep;
+groupshared int4 lastVisibleStep;  // in x; 16 bytes keep the tiles after it aligned
 groupshared uint streamedKeys[SIDE];  // for dropout
 
 void startAttention() {
@@ -130,9 +130,9 @@ struct Tile {
       }
       bool visible = false;
       [unroll] for (int k = 0; k < OWN_QUADS; ++k) visible = visible || !all(bias.quads[k] == -INFINITY);
-      if (WaveActiveAnyTrue(visible) && WaveIsFirstLane()) InterlockedMax(lastVisibleStep, step);
+      if (WaveActiveAnyTrue(visible) && WaveIsFirstLane()) InterlockedMax(lastVisibleStep.x, step);
       sync();
-      visible = lastVisibleStep == step;
+      visible = lastVisibleStep.x == step;
       sync();
       if (!visible) return false;
     }

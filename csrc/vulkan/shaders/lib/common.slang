@@ -33,9 +33,17 @@ struct Dispatch {
 [vk::push_constant] ConstantBuffer<Dispatch> dispatch;
 
 // Without this, a driver may assume that there are no NaNs or infinities.
-#define PRESERVE_SPECIAL_VALUES \
-  spirv_asm { OpExtension "SPV_KHR_float_controls"; OpCapability SignedZeroInfNanPreserve; \
-              OpExecutionMode __entryPoint SignedZeroInfNanPreserve 32 }
+#define PRESERVE(width)                      \
+  spirv_asm {                                \
+    OpExtension "SPV_KHR_float_controls";    \
+    OpCapability SignedZeroInfNanPreserve;   \
+    OpExecutionMode __entryPoint SignedZeroInfNanPreserve width \
+  }
+#ifdef FLOAT64
+#define PRESERVE_SPECIAL_VALUES PRESERVE(32); PRESERVE(64)
+#else
+#define PRESERVE_SPECIAL_VALUES PRESERVE(32)
+#endif
 
 void sync() { GroupMemoryBarrierWithGroupSync(); }
 

@@ -60,7 +60,7 @@ real power(real x, real y) {
     for (int k = int(abs(y)); k > 0; --k) product *= x;
     return y < 0 ? 1 / product : product;
   }
-  if (x == 1) return 1;
+  if (x == 1 || (x == -1 && abs(y) == INFINITY)) return 1;
   const bool whole = y == floor(y), odd = whole && floor(y / 2) * 2 != y;
   const real exponent = y * logarithm(whole ? abs(x) : x), size = isNan(exponent) ? exponent : exponential(exponent);
   return odd && x < 0 ? -size : size;

@@ -22,19 +22,18 @@ groupshared Quad tiles[SLOTS * LEFT_QUADS + SIDE * (SIDE_QUADS + PADDING)];
 
 Quad loadQuad(Matrix from, int row, int col) { return from.rawQuad(row, col); }
 
-Quad toQuad(float4 values) {
-  if (TYPE == kBFloat16) {
-    uint4 bits;
-    [ForceUnroll] for (int k = 0; k < 4; ++k) bits[k] = encode16(values[k], kBFloat16);
-    return bits.xz | bits.yw << 16;
-  }
-  return bit_cast<uint2>(half4(values));
-}
-
-// Rounds weights to a factor's precision. Drivers optimise a conversion there and back away.
+// Rounds to a factor's precision. Vulkan's conversions may truncate, and drivers optimise one that
+// goes there and back away.
 float4 asMultiplied(float4 values) {
   const uint last = TYPE == kBFloat16 ? 0x10000 : 0x2000;
-  return asfloat((asuint(values) + last / 2) & ~(last - 1));
+  const uint4 bits = asuint(values);
+  return asfloat(select((bits << 1) > 0xFF000000, uint4(0x7FC00000), (bits + last / 2) & ~(last - 1)));
+}
+
+Quad toQuad(float4 values) {
+  const float4 rounded = asMultiplied(values);
+  if (TYPE == kBFloat16) return asuint(rounded.xz) >> 16 | asuint(rounded.yw);
+  return bit_cast<uint2>(half4(rounded));
 }
 
 // A tile stays as it was read, since a matrix loads from either layout.

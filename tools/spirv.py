@@ -1,0 +1,82 @@
+"""Two edits of SPIR-V with cooperative matrices, for what Slang cannot express."""
+
+import array
+from enum import IntEnum
+
+_HEADER_WORDS, _ID_BOUND = 5, 3
+_SPEC_ID, _WORKGROUP, _PLACEHOLDER = 1, 4, 70000
+_NON_PRIVATE, _MAKE_AVAILABLE_AND_VISIBLE = 0x20, 0x6000
+
+
+class Op(IntEnum):
+    TYPE_INT = 21
+    TYPE_POINTER = 32
+    CONSTANT = 43
+    SPEC_CONSTANT = 50
+    FUNCTION_PARAMETER = 55
+    VARIABLE = 59
+    LOAD = 61
+    STORE = 62
+    ACCESS_CHAIN = 65
+    DECORATE = 71
+    CONTROL_BARRIER = 224
+    TYPE_MATRIX = 4456
+    MATRIX_LOAD = 4457
+    MATRIX_STORE = 4458
+
+
+# Where each kind of access has its pointer, and its optional mask of memory operands.
+_ACCESSES = {Op.LOAD: (3, 4), Op.STORE: (1, 3), Op.MATRIX_LOAD: (3, 6), Op.MATRIX_STORE: (1, 5)}
+
+
+class Module:
+    """An instruction is a list of its opcode and its operands."""
+
+    def __init__(self, code: bytes) -> None:
+        words, at = array.array("I", code), _HEADER_WORDS
+        self._header = list(words[:at])
+        self._instructions: list[list[int]] = []
+        while at < len(words):
+            length, opcode = divmod(words[at], 2**16)
+            self._instructions.append([opcode, *words[at + 1 : at + length]])
+            at += length
+
+    def to_bytes(self) -> bytes:
+        words = array.array("I", self._header)
+        for opcode, *operands in self._instructions:
+            words.extend([(len(operands) + 1) << 16 | opcode, *operands])
+        return words.tobytes()
+
+    def specialise_matrix_shapes(self) -> None:
+        """Makes each literal 70000 + i in a matrix type specialisation constant i."""
+        literals = {constant[2]: constant[3] for constant in self._all(Op.CONSTANT)}
+        by_number = {d[3]: d[1] for d in self._all(Op.DECORATE) if d[2] == _SPEC_ID}
+        for matrix in self._all(Op.TYPE_MATRIX):
+            matrix[4:6] = (by_number[literals[size] - _PLACEHOLDER] for size in matrix[4:6])
+        for constant in self._all(Op.SPEC_CONSTANT):  # a type can only name what precedes it
+            self._instructions.remove(constant)
+            self._declare(constant)
+
+    def order_shared_memory(self) -> None:
+        """Matrices need Vulkan's memory model, whose barriers pass over unmarked accesses."""
+        types = {pointer[1] for pointer in self._all(Op.TYPE_POINTER) if pointer[2] == _WORKGROUP}
+        makers = self._all(Op.VARIABLE, Op.ACCESS_CHAIN, Op.FUNCTION_PARAMETER)
+        shared = {maker[2] for maker in makers if maker[1] in types}
+        for opcode, (pointer, mask) in _ACCESSES.items():
+            for access in self._all(opcode):
+                if access[pointer] in shared:
+                    access[mask : mask + 1] = [sum(access[mask : mask + 1]) | _NON_PRIVATE]
+        constants = {constant[2]: constant for constant in self._all(Op.CONSTANT)}
+        for barrier in self._all(Op.CONTROL_BARRIER):
+            _, kind, _, semantics = constants[barrier[3]]
+            barrier[3] = self._header[_ID_BOUND]
+            self._header[_ID_BOUND] += 1
+            self._declare([Op.CONSTANT, kind, barrier[3], semantics | _MAKE_AVAILABLE_AND_VISIBLE])
+
+    def _all(self, *opcodes: Op) -> list[list[int]]:
+        return [instruction for instruction in self._instructions if instruction[0] in opcodes]
+
+    def _declare(self, constant: list[int]) -> None:
+        """Puts an integer constant right after its type."""
+        (kind,) = (integer for integer in self._all(Op.TYPE_INT) if integer[1] == constant[1])
+        self._instructions.insert(self._instructions.index(kind) + 1, constant)
