@@ -42,13 +42,13 @@ def _rank(rank: int, size: int, tokens: int, store: str, results: Any) -> None:
             ),
         }
         times: dict[str, list[float]] = {who: [] for who in runs}
-        for who, run in [*runs.items()] * 5:
+        for who, run in [*runs.items()] * 3:
             dist.barrier()
             start = time.perf_counter()
             run()
             dist.barrier()
             times[who].append(time.perf_counter() - start)
-        one, ring = (sorted(times[who])[2] for who in runs)
+        one, ring = (sorted(times[who])[1] for who in runs)
         memory = {f"{who}_MiB": measure.peak_mib(run) for who, run in runs.items()}
         if rank == 0:
             case = f"{name}, 1×{HEADS}×{tokens}×{WIDTH}, {size} ranks"

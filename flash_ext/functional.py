@@ -197,7 +197,7 @@ def packed(
         if slopes.dim() > query.dim():  # each token takes its sequence's slope
             tokens = torch.arange(query.shape[-2], device=cu_seq_q.device)
             sequence = torch.bucketize(tokens, cu_seq_q[1:], right=True).clamp(max=len(slopes) - 1)
-            slopes = slopes[sequence].transpose(0, -2)[0]
+            slopes = slopes.index_select(0, sequence.to(slopes.device)).transpose(0, -2)[0]
     problem = Problem(
         query, key, value, None, None, sinks, slopes, None, cu_seq_q, cu_seq_k, *scalars
     )

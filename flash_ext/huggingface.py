@@ -102,7 +102,7 @@ def _mask(**arguments: Any) -> Tensor:
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         # Additive, as a model with attention code of its own expects. Only -inf lets tiles be
         # skipped, but such a model would turn a whole row of it into NaN.
-        keep = masks.sdpa_mask(**{**arguments, **_NEVER_SKIP})
+        keep: Any = masks.sdpa_mask(**{**arguments, **_NEVER_SKIP})
         zero = torch.zeros((), dtype=arguments.get("dtype", torch.float32), device=keep.device)
         return torch.where(keep | ~keep.any(-1, keepdim=True), zero, -torch.inf)
     # A static cache advances this tensor in place, before the mask may be built.

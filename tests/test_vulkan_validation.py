@@ -14,7 +14,8 @@ PREFIX = os.environ.get("FLASH_EXT_VALIDATION_PREFIX")
 def test_the_layers_find_nothing():
     environment = {
         # Without its own C++ library, the layer silently fails to load beside torch.
-        "LD_PRELOAD": f"{PREFIX}/lib/libstdc++.so.6:{PREFIX}/lib/libVkLayer_khronos_validation.so",
+        "LD_PRELOAD": f"{PREFIX}/lib/libstdc++.so.6",
+        "LD_LIBRARY_PATH": f"{PREFIX}/lib",
         "VK_ADD_LAYER_PATH": f"{PREFIX}/share/vulkan/explicit_layer.d",
         "VK_INSTANCE_LAYERS": "VK_LAYER_KHRONOS_validation",
         "VK_LAYER_VALIDATE_SYNC": "1",

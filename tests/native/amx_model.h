@@ -2,6 +2,8 @@
 // are used. It cannot check the instructions themselves, nor the system's leave to run them.
 #pragma once
 
+#include "cpu/simd/vector.h"
+
 namespace flash::cpu {
 namespace {
 
