@@ -84,7 +84,7 @@ def rows(arguments: argparse.Namespace) -> Iterator[Row]:
         if not case.dropout and case.dtype != "float64" and not arguments.no_flex:
             runs["flex"] = flex(workload)
         if (
-            not (case.dropout or case.key_heads)
+            not (case.dropout or case.key_heads or case.value_width)
             and case.dtype == "float32"
             and importlib.util.find_spec("onnxruntime")
         ):

@@ -100,7 +100,7 @@ def work():
     assert set(scores) == {512 * (512 + 16) // 2 // 4}
     scores, sent = cost(window=(16, 0))
     assert max(scores) == 128 * 32
-    assert sent == (2 * 64 * 4,) * 3 + (0,)
+    assert sent == (2 * 32 * 4,) * 3 + (0,)
 
 
 def subgroups():

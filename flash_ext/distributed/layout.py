@@ -23,10 +23,9 @@ class Run(NamedTuple):
     def of(self, tensor: Tensor, dim: int = -2) -> Tensor:
         return tensor.narrow(dim, self.local, self.length)
 
-    def half(self, which: int) -> "Run":
-        skipped = which * (self.length // 2)
-        length = self.length - skipped if which else self.length // 2
-        return Run(self.local + skipped, self.first + skipped, length)
+    def part(self, which: int, count: int) -> "Run":
+        begin, end = (self.length * i // count for i in (which, which + 1))
+        return Run(self.local + begin, self.first + begin, end - begin)
 
 
 def check_layout(layout: Any) -> None:

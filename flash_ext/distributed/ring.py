@@ -10,8 +10,8 @@ from torch import distributed as dist
 from flash_ext.distributed.layout import Run
 from flash_ext.problem import UNBOUNDED, Problem
 
-LAPS = 2
-"""A shard travels in halves, so that even one of two ranks never holds all the keys."""
+LAPS = 4
+"""A shard travels, and is computed on, in this many parts, which keeps the buffers small."""
 
 # The dimensions along which key, value and the padding mask hold their tokens.
 _TOKEN_DIMS = (-2, -2, -1)
@@ -19,7 +19,7 @@ _BLOCK_TAG, _SUM_TAG, _RETURN_TAG = 0, 4, 8
 
 
 class Visit(NamedTuple):
-    """Some rank's half shard while it is here."""
+    """Some rank's part of a shard while it is here."""
 
     tensors: list[Tensor]  # key, value and the mask if there is one
     runs: list[Run]  # counted within these tensors
@@ -53,7 +53,9 @@ class Ring:
 
     def pairs(self, key_runs: Sequence[Run], rank: int | None = None) -> list[tuple[Run, Run]]:
         """The runs of a rank's queries and of these keys that are not hidden from each other."""
-        queries = self._queries[self._rank if rank is None else rank]
+        own = self._queries[self._rank if rank is None else rank]
+        count = LAPS // len(own)
+        queries = [run.part(which, count) for run in own for which in range(count)]
         return [(q, k) for q in queries for k in key_runs if self._sees(q, k)]
 
     def visits(
@@ -74,13 +76,13 @@ class Ring:
         near = all(limit == UNBOUNDED or gap <= limit for gap, limit in limits)
         return near and queries.length > 0 and keys.length > 0
 
-    def _halves(self, owner: int, lap: int) -> list[Run]:
-        return [run.half(lap) for run in self._keys[owner % self._size]]
+    def _parts(self, owner: int, lap: int) -> list[Run]:
+        return [run.part(lap, LAPS) for run in self._keys[owner % self._size]]
 
     def _hops(self, owner: int, lap: int) -> int:
         """How far a block travels: to the last rank that can see any of it."""
-        halves = self._halves(owner, lap)
-        seen = [hop for hop in range(self._size) if self.pairs(halves, (owner + hop) % self._size)]
+        parts = self._parts(owner, lap)
+        seen = [hop for hop in range(self._size) if self.pairs(parts, (owner + hop) % self._size)]
         return max(seen, default=0)
 
     def _send(self, tensors: Sequence[Tensor], to: int, tag: int) -> _Transfer:
@@ -90,7 +92,7 @@ class Ring:
     def _receive(
         self, like: Sequence[Tensor], owner: int, lap: int, source: int, tag: int
     ) -> _Transfer:
-        tokens, buffers = sum(run.length for run in self._halves(owner, lap)), []
+        tokens, buffers = sum(run.length for run in self._parts(owner, lap)), []
         for tensor, dim in zip(like, _TOKEN_DIMS, strict=False):
             shape = list(tensor.shape)
             shape[dim] = tokens
@@ -101,7 +103,7 @@ class Ring:
         self, lap: int, own: Sequence[Tensor], grads: Sequence[Tensor]
     ) -> Iterator[tuple[Visit, list[Tensor]]]:
         rank, device = self._rank, own[0].device
-        mine = Visit(list(own), self._halves(rank, lap))
+        mine = Visit(list(own), self._parts(rank, lap))
         hops = [self._hops(rank - step, lap) for step in range(self._size)]
         sending: list[_Transfer] = []
         arriving = returning = None
@@ -124,7 +126,7 @@ class Ring:
                 if goes_on:
                     sending.append(self._send(block, rank + 1, _BLOCK_TAG))
                 so_far = self._receive(grads if step > 1 else [], owner, lap, rank - 1, _SUM_TAG)
-                visit = Visit([t.to(device) for t in block], _packed(self._halves(owner, lap)))
+                visit = Visit([t.to(device) for t in block], _packed(self._parts(owner, lap)))
                 sums = [g.new_zeros(t.shape) for g, t in zip(grads, block, strict=False)]
                 yield visit, sums
                 for total, part in zip(sums, so_far.wait(), strict=False):
