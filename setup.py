@@ -70,6 +70,8 @@ def generate_vulkan() -> dict[str, object]:
     shutil.copytree(HEADERS, source)
     for name in files("vulkan", ".cpp") + files("vulkan", ".h"):
         target = source / Path(name).relative_to("csrc")
+        if target.suffix == ".cpp":  # torch names each object after its file alone
+            target = source / name.replace("/", "_")
         target.parent.mkdir(parents=True, exist_ok=True)
         digest.update(Path(shutil.copy(ROOT / name, target)).read_bytes())
     return {"torch": torch.__version__, "flags": VULKAN_FLAGS, "digest": digest.hexdigest()[:12]}
