@@ -33,7 +33,9 @@ def files(device: str, suffix: str) -> list[str]:
 
 
 def extension(name: str, device: str, flags: list[str], libraries: list[str]) -> Extension:
-    includes = [*cpp_extension.include_paths(), pybind11.get_include(), str(HEADERS)]
+    includes = [*cpp_extension.include_paths(), str(HEADERS)]
+    if device == "cpu":  # the pybind11 inside torch 2.11 refuses to build on the stable ABI
+        includes.insert(0, pybind11.get_include())
     return Extension(
         name,
         sources=files(device, ".cpp"),
