@@ -78,9 +78,14 @@ def runs_kernel(expected=True):
     assert (kernel_work() > before) == expected
 
 
+def child_environment(**extra):
+    """The environment of a child interpreter that imports what this one does."""
+    return {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path]), **extra}
+
+
 def run_python(code, env=None, check=True, prefix=()):
     """Runs a snippet in a new interpreter."""
-    environment = {**os.environ, "PYTHONPATH": f"{ROOT}:{ROOT / 'tests'}", **(env or {})}
+    environment = child_environment(**(env or {}))
     command = [*prefix, sys.executable, "-c", textwrap.dedent(code)]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
     assert not check or result.returncode == 0, result.stdout + result.stderr

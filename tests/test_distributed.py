@@ -1,16 +1,15 @@
 """Ring attention in real processes on loopback. The checks themselves are in ranks.py."""
 
-import os
 import subprocess
 import sys
 
 import pytest
 import torch
-from backends import ROOT
+from backends import ROOT, child_environment
 
 from flash_ext.distributed import ring_attention
 
-LOOPBACK = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT)}
+LOOPBACK = child_environment(GLOO_SOCKET_IFNAME="lo")
 
 
 @pytest.mark.parametrize(
