@@ -52,7 +52,7 @@ CPU = extension(
     "flash_ext._C",
     "cpu",
     [*FLAGS, "-O3", "-ffp-contract=fast", f"-DTORCH_TARGET_VERSION={STABLE_ABI}"],
-    ["torch_cpu"],
+    ["torch_cpu", "dl"],
 )
 VULKAN = extension(
     "flash_ext.vulkan._vulkan", "vulkan", VULKAN_FLAGS, ["c10", "torch_cpu", "torch_python", "dl"]

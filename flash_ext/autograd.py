@@ -30,27 +30,28 @@ class FlashAttention(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        if type(arguments[-1]) is list:  # from `record`
+            ctx.options, (out, _, state) = arguments[-1]
+            ctx.save_for_backward(*arguments[:-1], out, state)
+            return out
         arguments += _DEFAULTS[len(arguments) :]
         out, lse, state = below_autograd(ops.attention, arguments)
         _save(ctx, arguments, out, state)
-        ctx.lse_wanted = arguments[FIELDS]
-        ctx.mark_non_differentiable(*([state] if ctx.lse_wanted else [lse, state]))
+        ctx.mark_non_differentiable(*([state] if arguments[FIELDS] else [lse, state]))
         return out, lse, state
 
     @staticmethod
-    def backward(ctx: Any, *out_grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        out_grad, lse_grad, _ = out_grads
-        needed = (*ctx.needs_input_grad, False, False, False)[:_GRADIENTS]
+    def backward(  # type: ignore[override]
+        ctx: Any, out_grad: Tensor | None, lse_grad: Tensor | None = None, _: None = None
+    ) -> tuple[Tensor | None, ...]:
         *tensors, out, state = ctx.saved_tensors
         if out_grad is None:
             out_grad = out.new_zeros(()).expand_as(out)
-        lse_grad = lse_grad if ctx.lse_wanted else None
-        grads = _attention_backward(
-            *tensors, *ctx.options, out, state, out_grad, lse_grad, *needed[3:]
-        )
-        wanted = [grad if need else None for grad, need in zip(grads, needed, strict=True)]
-        return *wanted, *(None,) * (len(ctx.needs_input_grad) - _GRADIENTS)
+        needed = ctx.needs_input_grad
+        wanted = (*needed, False, False, False)[3:_GRADIENTS]
+        grads = _attention_backward(*tensors, *ctx.options, out, state, out_grad, lse_grad, *wanted)
+        return tuple([grads[i] if need else None for i, need in enumerate(needed)])
 
 
 class FlashAttentionBackward(torch.autograd.Function):
@@ -89,6 +90,10 @@ _attention = differentiate(ops.library, ops.attention, FlashAttention, higher_or
 _attention_backward = differentiate(
     ops.library, ops.attention_backward, FlashAttentionBackward, higher_order.backward
 )
+
+record = super(torch.autograd.Function, FlashAttention).apply  # type: ignore[misc]
+"""`record(query, key, value, mask, [other fields, results])` gives the derivatives to a result that
+is already there. Autograd spends time on each input and output, so this form has the fewest."""
 
 
 def attend(problem: Problem, lse_wanted: bool) -> tuple[Tensor, Tensor]:

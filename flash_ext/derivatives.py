@@ -5,7 +5,7 @@
 transforms, as a built-in operator's kernel does, and leaves the other levels to the dispatcher.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from operator import itemgetter
 from typing import Any
 
@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
+
+from flash_ext import direct
 
 _transforms_active = torch._C._are_functorch_transforms_active
 
@@ -25,15 +27,20 @@ def needs_grad(values: Iterable[Any]) -> bool:
     return False
 
 
-def below_autograd(operator: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+def _run_kernel(operator: Any, arguments: tuple[Any, ...]) -> Any:
+    if (results := direct.call(operator, arguments)) is not None:
+        return results
+    with torch._C._AutoDispatchBelowAutograd():
+        return operator(*arguments)
+
+
+def below_autograd(operator: Any, arguments: tuple[Any, ...]) -> Any:
     """Runs an operator's kernel, for use inside its `Function.forward`."""
     if not _transforms_active():
-        with torch._C._AutoDispatchBelowAutograd():
-            return operator(*arguments)
+        return _run_kernel(operator, arguments)
     # Function.apply switches both modes off, which would blind the transforms further out.
-    with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):  # noqa: SIM117
-        with torch._C._AutoDispatchBelowAutograd():
-            return operator(*arguments)
+    with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):
+        return _run_kernel(operator, arguments)
 
 
 def _has_tangent(tensors: Iterable[Tensor | None]) -> bool:
@@ -50,6 +57,7 @@ def differentiate(
 ) -> Callable[..., Any]:
     """Gives `operator` its derivatives, and returns the quickest way to call it.
 
+    That way may give None for the results that are not wanted.
     Reverse mode is `function`. Forward mode runs `decomposition`, the same computation in plain
     torch operators, whose tangents torch works out to any order.
     """
@@ -64,14 +72,16 @@ def differentiate(
         if (forward_ad._current_level >= 0 or _transforms_active()) and _has_tangent(tensors):
             return decomposition(*arguments)
         if not needs_grad(tensors):
-            with torch._C._AutoDispatchBelowAutograd():
-                return operator(*arguments)
+            return _run_kernel(operator, arguments)
         if not _transforms_active():
             return apply_at_this_level(*arguments)
         with enable_single_level_autograd_function():
             return apply_at_this_level(*arguments)
 
     def call(*arguments: Any) -> Any:
+        differentiating = torch.is_grad_enabled() or forward_ad._current_level >= 0
+        if not differentiating and (results := direct.call(operator, arguments, True)):
+            return results
         # Plain eager calls spare themselves the dispatcher's round trip to `kernel`.
         if torch.compiler.is_compiling() or _transforms_active() or torch.jit.is_tracing():
             return operator(*arguments)

@@ -11,6 +11,7 @@ from flash_ext.broadcasting import align_leading
 from flash_ext.errors import ArgumentError
 from flash_ext.options import Align, Window
 from flash_ext.problem import Problem
+from flash_ext.shortcut import shortcut
 
 
 def scaled_dot_product_attention(
@@ -63,6 +64,10 @@ def scaled_dot_product_attention(
     if attn_mask is not None and (bias_align := _causal_bias_alignment(attn_mask, query, key)):
         attn_mask, is_causal, align = None, True, bias_align
     scalars = options.scalar_fields(scale, softcap, dropout_p, is_causal, window, align, block_size)
+    if sinks is None and alibi_slopes is None and return_lse is False:
+        out = shortcut(query, key, value, attn_mask, enable_gqa, scalars)
+        if out is not None:
+            return out
     if isinstance(query, Tensor) and query.is_nested:
         if attn_mask is not None:
             raise ArgumentError("attn_mask must be None for nested tensors")

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.flop_counter import register_flop_formula
 
-from flash_ext import dropout_bits
+from flash_ext import direct, dropout_bits
 from flash_ext.autocast import full_precision
 from flash_ext.derivatives import below_autograd, differentiate
 from flash_ext.ops import library
@@ -128,7 +128,7 @@ class Linear(torch.autograd.Function):
 
 
 def _backward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    return below_autograd(backward_op, arguments)
+    return direct.call(backward_op, arguments, True) or below_autograd(backward_op, arguments)
 
 
 def _register(operator: Any, portable: Any) -> None:

@@ -2,9 +2,9 @@
 #pragma once
 
 #include <span>
-#include <vector>
 
 #include "core/matrix.h"
+#include "core/small_vector.h"
 
 namespace flash {
 
@@ -21,6 +21,8 @@ class Operand {
       return outer.heads_per_step == heads_per_step * size && outer.stride == stride * size;
     }
   };
+
+  using Axes = SmallVector<Axis, 2>;
 
   Operand() = default;
   // The same matrix for every head.
@@ -46,7 +48,7 @@ class Operand {
   // The shape, strides and type that all slices have.
   const Matrix& layout() const { return first_; }
   Index slices() const { return slices_; }
-  const std::vector<Axis>& axes() const { return axes_; }
+  const Axes& axes() const { return axes_; }
 
   Matrix at(Index head) const {
     Index offset = 0;
@@ -104,7 +106,7 @@ class Operand {
   }
 
   Matrix first_;
-  std::vector<Axis> axes_;  // innermost first
+  Axes axes_;  // innermost first
   Index slices_ = 1;
 };
 

@@ -15,6 +15,7 @@ namespace {
 // Calls `body.operator()<Products>()` with the products that suit a problem.
 template <class Body>
 void with_products(const Problem& problem, Body body) {
+  Arena arena;
   if (problem.dtype() == DType::kFloat64) return body.template operator()<WideProducts<double>>();
 #ifdef FLASH_MULTIPLIES_PAIRS
   // Few queries are bound by memory, and gain nothing from the faster products.

@@ -3,9 +3,8 @@
 
 #include <atomic>
 #include <functional>
-#include <vector>
 
-#include "core/matrix.h"
+#include "cpu/scratch.h"
 
 namespace flash::cpu {
 
@@ -28,28 +27,28 @@ struct Threads {
 // one share, tasks start in order.
 class TaskQueue {
  public:
-  TaskQueue(Index size, int shares) : runs_(shares) {
+  TaskQueue(Index size, int shares) : runs_(shares), shares_(shares) {
     for (int i = 0; i < shares; ++i) {
-      runs_[i].next = size * i / shares;
-      runs_[i].end = size * (i + 1) / shares;
+      new (&runs_[i]) Run{size * i / shares, size * (i + 1) / shares};
     }
   }
 
   template <class Task>
   [[gnu::always_inline]] void drain(int worker, Task&& task) {
-    for (std::size_t turn = 0; turn < runs_.size(); ++turn) {
-      Run& run = runs_[(worker + turn) % runs_.size()];
+    for (int turn = 0; turn < shares_; ++turn) {
+      Run& run = runs_[(worker + turn) % shares_];
       for (Index i; (i = run.next.fetch_add(1, std::memory_order_relaxed)) < run.end;) task(i);
     }
   }
 
  private:
-  struct alignas(64) Run {
+  struct alignas(kCacheLine) Run {
     std::atomic<Index> next;
     Index end;
   };
 
-  std::vector<Run> runs_;
+  Scratch<Run> runs_;
+  int shares_;
 };
 
 }  // namespace flash::cpu

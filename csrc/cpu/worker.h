@@ -13,7 +13,7 @@ namespace {
 constexpr Index kKeysPerBlock = kTileVectors * kVectorBytes > kCacheLine ? 128 : 96;
 
 template <class Products>
-class alignas(kCacheLine) Worker {
+class Worker {
   using T = typename Products::T;
 
  public:
@@ -84,6 +84,7 @@ class alignas(kCacheLine) Worker {
     scores_computed_ += tile.queries.size() * tile.keys.size();
   }
 
+  char apart_[kCacheLine];  // from the previous worker. Aligning instead would slow malloc down
   const Problem& problem_;
   BlockSize block_;
   Products products_;

@@ -3,37 +3,35 @@
 
 namespace flash::binding {
 
-void attention_forward(StableIValue* stack, std::uint64_t, std::uint64_t) {
-  Arguments in(stack);
-  const ProblemArguments given{in};
-  const bool lse_wanted = in.next<bool>(), for_backward = in.next<bool>();
+void attention_forward(Frame& frame) {
+  const ProblemArguments given{frame};
+  const bool lse_wanted = frame.flag(), for_backward = frame.flag();
 
   Call call(given);
   Problem& problem = call.problem;
   const DType compute = call.compute();
   const Index unrounded = for_backward && compute != problem.dtype() ? problem.value_width() : 0;
   const Tensor out = call.query.empty_like(problem.value_width());
-  const Tensor lse = Tensor::empty(lse_wanted ? call.shape_with(1) : Shape{0}, compute);
+  std::optional<Tensor> lse;
   const Tensor state = Tensor::empty(call.shape_with(kStateResult + unrounded), compute);
   problem.out = out.operand(call.leading);
   problem.state = state.operand(call.leading);
-  if (lse_wanted) problem.lse = lse.operand(call.leading);
+  if (lse_wanted)
+    problem.lse = lse.emplace(Tensor::empty(call.shape_with(1), compute)).operand(call.leading);
   if (state.numel() > 0) {
     fold_groups(problem);
     backend::attention_forward(problem);
   }
-  stack[0] = out.boxed();
-  stack[1] = lse.boxed();
-  stack[2] = state.boxed();
+  frame.give(out);
+  frame.give_if_any(lse, compute);
+  frame.give(state);
 }
 
-void attention_backward(StableIValue* stack, std::uint64_t, std::uint64_t) {
-  Arguments in(stack);
-  const ProblemArguments given{in};
-  const std::array results{in.next<torch::stable::Tensor>(), in.next<torch::stable::Tensor>(),
-                           in.next<torch::stable::Tensor>()};
-  const auto lse_grad = in.next<Arguments::OptionalTensor>();
-  const std::array bias_wanted{in.next<bool>(), in.next<bool>(), in.next<bool>()};
+void attention_backward(Frame& frame) {
+  const ProblemArguments given{frame};
+  const std::array results{frame.tensor(), frame.tensor(), frame.tensor()};
+  const auto lse_grad = frame.optional_tensor();
+  const std::array bias_wanted{frame.flag(), frame.flag(), frame.flag()};
 
   Call call(given);
   Problem& problem = call.problem;
@@ -49,16 +47,16 @@ void attention_backward(StableIValue* stack, std::uint64_t, std::uint64_t) {
   Gradients gradients;
   gradients.out = out_grad.operand(call.leading);
   if (lse_grad) gradients.lse = call.per_query({*lse_grad, "lse_grad"});
-  std::vector<Tensor> grads;
-  for (const auto& [input, operand] : {std::pair{&call.query, &gradients.query},
-                                       {&call.key, &gradients.key},
-                                       {&call.value, &gradients.value}}) {
-    *operand = grads.emplace_back(input->empty_like(input->size(-1))).operand(call.leading);
-  }
+  const std::array grads{call.query.empty_like(problem.key_width()),
+                         call.key.empty_like(problem.key_width()),
+                         call.value.empty_like(problem.value_width())};
+  gradients.query = grads[0].operand(call.leading);
+  gradients.key = grads[1].operand(call.leading);
+  gradients.value = grads[2].operand(call.leading);
+  Biases bias_grads;
   for (int b = 0; b < kBiases; ++b) {
-    const bool wanted = bias_wanted[b] && call.biases[b];
-    Tensor& grad =
-        grads.emplace_back(Tensor::empty(wanted ? call.biases[b]->shape() : Shape{0}, compute));
+    if (!bias_wanted[b] || !call.biases[b]) continue;
+    const Tensor& grad = bias_grads[b].emplace(Tensor::empty(call.biases[b]->shape(), compute));
     if (grad.numel() == 0) continue;
     backend::zero(grad);
     const Index cols = b == kSinks ? 1 : problem.keys();
@@ -66,13 +64,14 @@ void attention_backward(StableIValue* stack, std::uint64_t, std::uint64_t) {
   }
   if (state.numel() > 0) {
     fold_groups(problem, &gradients);
-    backend::attention_backward(call, gradients, std::span(grads).last(kBiases));
+    backend::attention_backward(call, gradients, bias_grads);
   } else {
     for (const Tensor& grad : grads) {
       if (grad.numel() > 0) backend::zero(grad);
     }
   }
-  for (std::size_t i = 0; i < grads.size(); ++i) stack[i] = grads[i].boxed();
+  for (const Tensor& grad : grads) frame.give(grad);
+  for (const auto& grad : bias_grads) frame.give_if_any(grad, compute);
 }
 
 }  // namespace flash::binding

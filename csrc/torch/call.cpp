@@ -82,8 +82,8 @@ void Call::describe_operands() {
 
 Operand Call::describe_mask(const Tensor& mask, bool true_blocks) const {
   const DType dtype = mask.dtype();
-  require(dtype == DType::kKeep || dtype == DType::kFloat32 || dtype == query.dtype(), mask.name(),
-          " must be bool, float32 or ", query.dtype(), ", not ", dtype);
+  require(mask.is_mask_for(query), mask.name(), " must be bool, float32 or ", query.dtype(),
+          ", not ", dtype);
   return mask.operand(leading, problem.queries(), problem.keys(),
                       dtype == DType::kKeep && true_blocks ? DType::kBlock : dtype);
 }

@@ -4,33 +4,32 @@
 #pragma once
 
 #include "core/problem.h"
-#include "torch/tensors.h"
+#include "torch/frame.h"
 
 namespace flash::binding {
 
 // The arguments that both operators begin with: the fields of flash_ext.problem.Problem.
 struct ProblemArguments {
-  using Required = torch::stable::Tensor;
-  using Optional = Arguments::OptionalTensor;
-
-  Arguments& in;
-  Required query = in.next<Required>(), key = in.next<Required>(), value = in.next<Required>();
-  std::array<Optional, kBiases> biases = {in.next<Optional>(), in.next<Optional>(),
-                                          in.next<Optional>()};
-  Optional slopes = in.next<Optional>(), seed = in.next<Optional>();
-  Optional query_offsets = in.next<Optional>(), key_offsets = in.next<Optional>();
-  std::optional<double> scale = in.next<std::optional<double>>();
-  double softcap = in.next<double>(), dropout_p = in.next<double>();
-  Index left = in.next<Index>(), right = in.next<Index>();
-  bool bottom_right = in.next<bool>();
-  Index first_query = in.next<Index>(), first_key = in.next<Index>();
-  bool true_blocks = in.next<bool>();
-  BlockSize block = {in.next<Index>(), in.next<Index>()};
+  Frame& frame;
+  TorchTensor query = frame.tensor(), key = frame.tensor(), value = frame.tensor();
+  std::array<OptionalTensor, kBiases> biases = {frame.optional_tensor(), frame.optional_tensor(),
+                                                frame.optional_tensor()};
+  OptionalTensor slopes = frame.optional_tensor(), seed = frame.optional_tensor();
+  OptionalTensor query_offsets = frame.optional_tensor(), key_offsets = frame.optional_tensor();
+  std::optional<double> scale = frame.optional_real();
+  double softcap = frame.real(), dropout_p = frame.real();
+  Index left = frame.integer(), right = frame.integer();
+  bool bottom_right = frame.flag();
+  Index first_query = frame.integer(), first_key = frame.integer();
+  bool true_blocks = frame.flag();
+  BlockSize block = {frame.integer(), frame.integer()};
 };
+
+using Biases = std::array<std::optional<Tensor>, kBiases>;
 
 struct Call {
   Tensor query, key, value;
-  std::array<std::optional<Tensor>, kBiases> biases;
+  Biases biases;
   Shape leading;
   Problem problem;
 

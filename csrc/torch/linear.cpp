@@ -6,9 +6,7 @@
 namespace flash::binding {
 namespace {
 
-using Optional = Arguments::OptionalTensor;
-
-std::optional<Tensor> dense(const Optional& tensor, const char* name) {
+std::optional<Tensor> dense(const OptionalTensor& tensor, const char* name) {
   if (!tensor) return std::nullopt;
   return Tensor(tensor->is_contiguous() ? *tensor : torch::stable::contiguous(*tensor), name);
 }
@@ -22,10 +20,10 @@ void multiply(Factor left, Factor right, const std::optional<Tensor>& bias, cons
 
 // What both operators end with.
 struct Options {
-  Arguments& in;
-  Optional seed = in.next<Optional>();
-  double dropout_p = in.next<double>();
-  Index activation = in.next<Index>();
+  Frame& frame;
+  OptionalTensor seed = frame.optional_tensor();
+  double dropout_p = frame.real();
+  Index activation = frame.integer();
 
   Epilogue epilogue() const {
     require(activation >= 0 && activation <= Index(Activation::kGelu),
@@ -50,11 +48,10 @@ void require_rows(const Tensor& tensor) {
 
 }  // namespace
 
-void linear_forward(StableIValue* stack, std::uint64_t, std::uint64_t) {
-  Arguments in(stack);
-  const std::array<Optional, 4> given{in.next<torch::stable::Tensor>(), in.next<Optional>(),
-                                      in.next<Optional>(), in.next<Optional>()};
-  const Options options{in};
+void linear_forward(Frame& frame) {
+  const std::array<OptionalTensor, 4> given{frame.tensor(), frame.optional_tensor(),
+                                            frame.optional_tensor(), frame.optional_tensor()};
+  const Options options{frame};
 
   const Tensor input = *dense(given[0], "input");
   const auto weight = optional_tensor(given[1], "weight"), bias = optional_tensor(given[2], "bias");
@@ -70,8 +67,8 @@ void linear_forward(StableIValue* stack, std::uint64_t, std::uint64_t) {
   Epilogue job = options.epilogue();
   const bool keeps_product = weight && job.activation == Activation::kGelu;
   const Tensor out = Tensor::empty(shape, dtype);
-  const Tensor kept = Tensor::empty(keeps_product ? shape : Shape{0}, dtype);
-  const Tensor& product = keeps_product ? kept : out;
+  std::optional<Tensor> kept;
+  const Tensor& product = keeps_product ? kept.emplace(Tensor::empty(shape, dtype)) : out;
   job.input = (weight ? product : input).flattened();
   job.out = out.flattened();
   if (residual) job.residual = residual->flattened();
@@ -80,16 +77,15 @@ void linear_forward(StableIValue* stack, std::uint64_t, std::uint64_t) {
   } else if (out.numel() > 0) {
     backend::epilogue(job);
   }
-  stack[0] = out.boxed();
-  stack[1] = kept.boxed();
+  frame.give(out);
+  frame.give_if_any(kept, dtype);
 }
 
-void linear_backward(StableIValue* stack, std::uint64_t, std::uint64_t) {
-  Arguments in(stack);
-  const std::array<Optional, 4> given{in.next<torch::stable::Tensor>(), in.next<Optional>(),
-                                      in.next<Optional>(), in.next<Optional>()};
-  const Options options{in};
-  const std::array wanted{in.next<bool>(), in.next<bool>(), in.next<bool>()};
+void linear_backward(Frame& frame) {
+  const std::array<OptionalTensor, 4> given{frame.tensor(), frame.optional_tensor(),
+                                            frame.optional_tensor(), frame.optional_tensor()};
+  const Options options{frame};
+  const std::array wanted{frame.flag(), frame.flag(), frame.flag()};
 
   Tensor grad = *dense(given[0], "out_grad");
   const auto input = dense(given[1], "input"), weight = optional_tensor(given[2], "weight");
@@ -113,8 +109,8 @@ void linear_backward(StableIValue* stack, std::uint64_t, std::uint64_t) {
     grad = product_grad;
   }
 
-  const auto result = [&](int which) {
-    if (!wanted[which]) return Tensor::empty({0}, dtype);
+  const auto result = [&](int which) -> std::optional<Tensor> {
+    if (!wanted[which]) return std::nullopt;
     if (which == 2) return grad.view_as(grad.flattened()).sum_rows();
     if (which == 0 && !weight) return grad;
     const Tensor out = Tensor::empty(which == 0 ? with_width(grad.shape(), weight->size(-1))
@@ -124,8 +120,7 @@ void linear_backward(StableIValue* stack, std::uint64_t, std::uint64_t) {
     if (which == 1) multiply(rows_of(grad).transposed(), rows_of(*input), {}, out);
     return out;
   };
-  const std::array results{result(0), result(1), result(2)};
-  for (int i = 0; i < 3; ++i) stack[i] = results[i].boxed();
+  for (const auto& gradient : {result(0), result(1), result(2)}) frame.give_if_any(gradient, dtype);
 }
 
 }  // namespace flash::binding

@@ -24,21 +24,21 @@ constexpr TypeRow kTypes[] = {
 
 const TypeRow& row_of(DType dtype) { return *std::ranges::find(kTypes, dtype, &TypeRow::dtype); }
 
-DType dtype_of(const torch::stable::Tensor& tensor, const char* name) {
+std::optional<DType> dtype_of(const TorchTensor& tensor) {
   std::int32_t code = 0;
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &code));
   const auto row = std::ranges::find_if(kTypes, [&](const TypeRow& r) { return r.code() == code; });
-  require(row != std::end(kTypes), name, " has a dtype that no kernel takes");
-  return row->dtype;
+  return row == std::end(kTypes) ? std::nullopt : std::optional(row->dtype);
 }
 
 // Dense strides for dimensions that lie in memory in this order, outermost first.
 Shape dense_strides(const Shape& shape, const Shape& order) {
   Shape strides(shape.size());
   Index step = 1;
-  for (auto dim = order.rbegin(); dim != order.rend(); ++dim) {
-    strides[*dim] = step;
-    require(!__builtin_mul_overflow(step, std::max<Index>(shape[*dim], 1), &step),
+  for (std::size_t place = order.size(); place-- > 0;) {
+    const Index dim = order[place];
+    strides[dim] = step;
+    require(!__builtin_mul_overflow(step, std::max<Index>(shape[dim], 1), &step),
             "a result of shape ", shape, " is too large");
   }
   return strides;
@@ -60,15 +60,18 @@ std::ostream& operator<<(std::ostream& out, const Shape& shape) {
 
 std::ostream& operator<<(std::ostream& out, DType dtype) { return out << row_of(dtype).name; }
 
-Tensor::Tensor(torch::stable::Tensor tensor, const char* name, Where where)
+Tensor::Tensor(TorchTensor tensor, const char* name, Where where)
     : tensor_(std::move(tensor)), name_(name) {
   if (!tensor_.defined() || !(where == Where::kHost ? tensor_.is_cpu() : backend::owns(tensor_))) {
-    require(false, name, " must be on ", where == Where::kHost ? "cpu" : backend::device_name());
+    refuse(name, " must be on ", where == Where::kHost ? "cpu" : backend::device_name());
   }
-  dtype_ = dtype_of(tensor_, name);
+  const auto dtype = dtype_of(tensor_);
+  require(dtype.has_value(), name, " has a dtype that no kernel takes");
+  dtype_ = *dtype;
   const auto sizes = tensor_.sizes(), strides = tensor_.strides();
-  shape_.assign(sizes.begin(), sizes.end());
-  strides_.assign(strides.begin(), strides.end());
+  shape_ = {sizes.begin(), sizes.end()};
+  strides_ = {strides.begin(), strides.end()};
+  numel_ = tensor_.numel();
   // The const accessor leaves a copy-on-write input shared. Only new tensors are written.
   data_ = static_cast<char*>(const_cast<void*>(tensor_.const_data_ptr()));
   if (numel() == 0) return;
@@ -79,9 +82,13 @@ Tensor::Tensor(torch::stable::Tensor tensor, const char* name, Where where)
           " but a storage of only ", stored, " bytes");
 }
 
+bool Tensor::can_hold(const TorchTensor& tensor) {
+  return backend::owns(tensor) && dtype_of(tensor);
+}
+
 Tensor Tensor::empty(const Shape& shape, DType dtype, Shape strides) {
   if (strides.empty()) strides = dense_strides(shape, row_major(std::ssize(shape)));
-  return {torch::stable::Tensor(backend::allocate(shape, strides, row_of(dtype).code())), "result"};
+  return {TorchTensor(backend::allocate(shape, strides, row_of(dtype).code())), "result"};
 }
 
 Tensor Tensor::empty_like(Index cols) const {
@@ -110,7 +117,7 @@ Operand Tensor::operand(const Shape& leading, Index rows, Index cols, DType as) 
     strides[dim] = stride(dim - count - 2);
     fits &= sizes[dim] ? leading[dim] % sizes[dim] == 0 : leading[dim] == 0;
   }
-  if (!fits) require(false, name_, " ", shape_, " does not fit ", with_matrix(leading, rows, cols));
+  if (!fits) refuse(name_, " ", shape_, " does not fit ", with_matrix(leading, rows, cols));
   return {{data_, as, rows, cols, stride(-2), stride(-1)}, sizes, strides, leading};
 }
 
@@ -132,7 +139,7 @@ Tensor Tensor::view_as(const Matrix& matrix) const {
               strides[] = {matrix.row_stride, matrix.col_stride};
   AtenTensorHandle view = nullptr;
   TORCH_ERROR_CODE_CHECK(aoti_torch__reinterpret_tensor(handle(), 2, sizes, strides, 0, &view));
-  return {torch::stable::Tensor(view), name_};
+  return {TorchTensor(view), name_};
 }
 
 Tensor Tensor::sum_rows() const {
@@ -140,13 +147,12 @@ Tensor Tensor::sum_rows() const {
   return {torch::stable::sum(tensor_, torch::headeronly::IntHeaderOnlyArrayRef(rows, 1)), name_};
 }
 
-std::optional<Tensor> optional_tensor(const Arguments::OptionalTensor& tensor, const char* name) {
+std::optional<Tensor> optional_tensor(const OptionalTensor& tensor, const char* name) {
   if (!tensor) return std::nullopt;
   return Tensor(*tensor, name);
 }
 
-Dropout describe_dropout(double probability, const Arguments::OptionalTensor& given,
-                         const Shape& leading) {
+Dropout describe_dropout(double probability, const OptionalTensor& given, const Shape& leading) {
   require(probability >= 0 && probability <= 1, "dropout_p must lie in [0, 1], not ", probability);
   if (probability == 0) return {};
   const auto seed = given ? std::optional(Tensor(*given, "seed", Where::kHost)) : std::nullopt;

@@ -1,7 +1,6 @@
 // Torch's tensors, through its stable ABI, as the kernels' operands.
 #pragma once
 
-#include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/tensor.h>
 
 #include <optional>
@@ -13,18 +12,23 @@
 
 namespace flash::binding {
 
-using Shape = std::vector<Index>;
+using Shape = SmallVector<Index, 6>;
+using TorchTensor = torch::stable::Tensor;
+using OptionalTensor = std::optional<TorchTensor>;
 
 std::ostream& operator<<(std::ostream& out, const Shape& shape);
 std::ostream& operator<<(std::ostream& out, DType dtype);
 
 template <class... Parts>
-void require(bool condition, const Parts&... message) {
-  if (condition) [[likely]]
-    return;
+[[noreturn, gnu::cold]] void refuse(const Parts&... message) {
   std::ostringstream text;
   ((text << "flash_ext: ") << ... << message);
   throw std::runtime_error(text.str());
+}
+
+template <class... Parts>
+void require(bool condition, const Parts&... message) {
+  if (!condition) refuse(message...);
 }
 
 // Seeds and offsets are read by the host, whatever the device of the call.
@@ -33,7 +37,9 @@ enum class Where { kDevice, kHost };
 // A strided tensor of a type that the kernels know, whose storage holds all its elements.
 class Tensor {
  public:
-  Tensor(torch::stable::Tensor tensor, const char* name, Where where = Where::kDevice);
+  Tensor(TorchTensor tensor, const char* name, Where where = Where::kDevice);
+  // Whether a tensor is on the device of the call, and of a type that the kernels know.
+  static bool can_hold(const TorchTensor& tensor);
 
   // Uninitialised. `strides` defaults to row-major.
   static Tensor empty(const Shape& shape, DType dtype, Shape strides = {});
@@ -44,9 +50,12 @@ class Tensor {
   const char* name() const { return name_; }
   DType dtype() const { return dtype_; }
   bool is_floating() const { return dtype_ != DType::kKeep && dtype_ != DType::kInt64; }
+  bool is_mask_for(const Tensor& query) const {
+    return dtype_ == DType::kKeep || dtype_ == DType::kFloat32 || dtype_ == query.dtype_;
+  }
   const Shape& shape() const { return shape_; }
   Index rank() const { return std::ssize(shape_); }
-  Index numel() const { return tensor_.numel(); }
+  Index numel() const { return numel_; }
   // Sizes and strides count from the end, as broadcasting does: -1 is the columns. Before the first
   // dimension, sizes are 1. A dimension of size 1 has stride 0.
   Index size(Index dim) const { return rank() + dim < 0 ? 1 : shape_[rank() + dim]; }
@@ -70,42 +79,26 @@ class Tensor {
   Tensor sum_rows() const;
 
   AtenTensorHandle handle() const { return tensor_.get(); }
-  StableIValue boxed() const { return torch::stable::detail::from(tensor_); }
+  const TorchTensor& torch() const { return tensor_; }
 
  private:
-  torch::stable::Tensor tensor_;
+  TorchTensor tensor_;
   const char* name_;
   DType dtype_;
   Shape shape_, strides_;
+  Index numel_;
   char* data_;
 };
 
 inline Shape with_matrix(Shape leading, Index rows, Index cols) {
-  leading.insert(leading.end(), {rows, cols});
+  leading.push_back(rows);
+  leading.push_back(cols);
   return leading;
 }
 
-// Reads a boxed call's arguments in the order of its schema. The callee owns them, so all are read
-// before any is checked.
-class Arguments {
- public:
-  using OptionalTensor = std::optional<torch::stable::Tensor>;
-
-  explicit Arguments(StableIValue* stack) : next_(stack) {}
-
-  template <class T>
-  T next() {
-    return torch::stable::detail::to<T>(*next_++);
-  }
-
- private:
-  StableIValue* next_;
-};
-
-std::optional<Tensor> optional_tensor(const Arguments::OptionalTensor& tensor, const char* name);
+std::optional<Tensor> optional_tensor(const OptionalTensor& tensor, const char* name);
 
 // `seed` has one element for each position in a prefix of `leading`, or broadcasts to it.
-Dropout describe_dropout(double probability, const Arguments::OptionalTensor& seed,
-                         const Shape& leading);
+Dropout describe_dropout(double probability, const OptionalTensor& seed, const Shape& leading);
 
 }  // namespace flash::binding

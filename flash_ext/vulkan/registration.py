@@ -12,7 +12,7 @@ from torch import Tensor, UntypedStorage
 from torch.optim import optimizer
 from torch.utils import _foreach_utils
 
-from flash_ext import override
+from flash_ext import direct, override
 from flash_ext.vulkan import runtime
 from flash_ext.vulkan.extension import GENERATED, _vulkan, cache_folder
 
@@ -76,6 +76,7 @@ def register() -> None:
     _vulkan.set_folders(os.fspath(GENERATED / "shaders"), os.fspath(cache_folder()))
     atexit.register(_vulkan.finish)
     torch._register_device_module("vulkan", sys.modules["flash_ext.vulkan"])
+    direct.extensions.append(_vulkan)
     _register_serialization()
     _teach_torch()
     for key in ("Vulkan", "AutogradOther"):

@@ -30,7 +30,7 @@ cpu::Threads torch_threads() {
 
 void use_own_product(DType dtype, bool use) { own_product[int(dtype)] = use; }
 
-bool backend::owns(const torch::stable::Tensor& tensor) { return tensor.is_cpu(); }
+bool backend::owns(const TorchTensor& tensor) { return tensor.is_cpu(); }
 
 std::string backend::device_name() { return "cpu"; }
 
@@ -55,8 +55,7 @@ void backend::attention_forward(const Problem& problem) {
   cpu::kernels().forward(problem, torch_threads());
 }
 
-void backend::attention_backward(const Call& call, const Gradients& gradients,
-                                 std::span<const Tensor>) {
+void backend::attention_backward(const Call& call, const Gradients& gradients, const Biases&) {
   cpu::kernels().backward(call.problem, gradients, torch_threads());
 }
 
@@ -81,10 +80,10 @@ void backend::multiply(Factor left, Factor right, const std::optional<Tensor>& b
 void backend::epilogue(const Epilogue& job) { cpu::kernels().epilogue(job, torch_threads()); }
 
 STABLE_TORCH_LIBRARY_IMPL(flash_ext, CPU, library) {
-  library.impl("attention", attention_forward);
-  library.impl("attention_backward", attention_backward);
-  library.impl("linear", linear_forward);
-  library.impl("linear_backward", linear_backward);
+  library.impl("attention", boxed<attention_forward>);
+  library.impl("attention_backward", boxed<attention_backward>);
+  library.impl("linear", boxed<linear_forward>);
+  library.impl("linear_backward", boxed<linear_backward>);
 }
 
 }  // namespace flash::binding

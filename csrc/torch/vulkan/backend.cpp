@@ -13,20 +13,22 @@ namespace {
 // A handle of the stable ABI points to a tensor.
 at::Tensor& unwrapped(AtenTensorHandle handle) { return *reinterpret_cast<at::Tensor*>(handle); }
 
+at::IntArrayRef sizes(const Shape& shape) { return {shape.data(), shape.size()}; }
+
 at::Device current() { return {at::kVulkan, device::current_device()}; }
 vulkan::Device& runtime() { return vulkan::Device::get(device::current_device()); }
 
 // Runs a kernel on the device of its first argument.
-template <auto kKernel>
+template <Kernel kKernel>
 void on_its_device(StableIValue* stack, std::uint64_t arguments, std::uint64_t results) {
   const at::Tensor& first = unwrapped(torch::stable::detail::to<AtenTensorHandle>(stack[0]));
   const c10::DeviceGuard guard(first.is_vulkan() ? first.device() : current());
-  kKernel(stack, arguments, results);
+  boxed<kKernel>(stack, arguments, results);
 }
 
 }  // namespace
 
-bool backend::owns(const torch::stable::Tensor& tensor) {
+bool backend::owns(const TorchTensor& tensor) {
   return unwrapped(tensor.get()).device() == current();
 }
 
@@ -35,7 +37,7 @@ std::string backend::device_name() { return current().str(); }
 AtenTensorHandle backend::allocate(const Shape& shape, const Shape& strides, std::int32_t dtype) {
   const auto options = at::TensorOptions(current()).dtype(static_cast<at::ScalarType>(dtype));
   return reinterpret_cast<AtenTensorHandle>(
-      new at::Tensor(at::empty_strided(shape, strides, options)));
+      new at::Tensor(at::empty_strided(sizes(shape), sizes(strides), options)));
 }
 
 void backend::zero(const Tensor& dense) { unwrapped(dense.handle()).zero_(); }
@@ -45,7 +47,7 @@ void backend::attention_forward(const Problem& problem) {
 }
 
 void backend::attention_backward(const Call& call, const Gradients& gradients,
-                                 std::span<const Tensor> bias_grads) {
+                                 const Biases& bias_grads) {
   at::Tensor sink_rows, shift_rows;
   const auto rows_for = [&](int b) -> at::Tensor* {
     if (!gradients.biases[b] || gradients.biases[b].layout().col_stride != 0) return nullptr;
@@ -53,13 +55,13 @@ void backend::attention_backward(const Call& call, const Gradients& gradients,
   };
   for (int b = 0; b < kBiases; ++b) {
     if (at::Tensor* rows = rows_for(b))
-      *rows = at::empty(call.shape_with(1), unwrapped(bias_grads[b].handle()).options());
+      *rows = at::empty(sizes(call.shape_with(1)), unwrapped(bias_grads[b]->handle()).options());
   }
   vulkan::attention_backward(runtime(), call.problem, gradients, device::data_of(sink_rows),
                              device::data_of(shift_rows));
   for (int b = 0; b < kBiases; ++b) {
     if (const at::Tensor* rows = rows_for(b))
-      unwrapped(bias_grads[b].handle()).copy_(rows->sum_to_size(bias_grads[b].shape()));
+      unwrapped(bias_grads[b]->handle()).copy_(rows->sum_to_size(sizes(bias_grads[b]->shape())));
   }
 }
 

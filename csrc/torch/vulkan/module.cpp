@@ -4,6 +4,7 @@
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/engine.h>
 
+#include "torch/direct.h"
 #include "torch/vulkan/common.h"
 #include "vulkan/tiling.h"
 
@@ -77,6 +78,8 @@ void bind_descriptions(py::module_& module) {
 PYBIND11_MODULE(_vulkan, module) {
   using Numbers = std::map<std::string, std::uint64_t>;
   bind_descriptions(module);
+  binding::bind_direct_calls(
+      module, [](auto call) { return torch::wrap_pybind_function(std::move(call)); });
   module.def("set_folders", [](const std::string& shaders, const std::string& cache) {
     folders = {shaders, cache};
   });

@@ -1,0 +1,99 @@
+#include "torch/python_tensors.h"
+
+#include <dlfcn.h>
+
+namespace py = pybind11;
+
+namespace flash::binding {
+namespace {
+
+// The stable ABI has these conversions from torch 2.14 on. In 2.11 to 2.13, a tensor object has its
+// at::Tensor, to which a handle points, straight after its header, and THPVariable_Wrap makes one.
+// Both are looked up at run time, so that one build serves all.
+class Conversions {
+ public:
+  explicit operator bool() const { return from_object_ || wrap_; }
+
+  AtenTensorHandle new_handle(PyObject* object) const {
+    AtenTensorHandle handle = nullptr;
+    TORCH_ERROR_CODE_CHECK(from_object_
+                               ? from_object_(object, &handle)
+                               : aoti_torch_new_tensor_handle(
+                                     reinterpret_cast<AtenTensorHandle>(object + 1), &handle));
+    return handle;
+  }
+
+  PyObject* new_object(AtenTensorHandle handle) const {
+    if (!to_object_) return wrap_(handle);
+    void* object = nullptr;
+    TORCH_ERROR_CODE_CHECK(to_object_(handle, nullptr, &object));
+    return static_cast<PyObject*>(object);
+  }
+
+ private:
+  template <class Function>
+  static Function* find(const char* symbol) {
+    void* library = dlopen("libtorch_python.so", RTLD_LAZY | RTLD_NOLOAD);
+    return library ? reinterpret_cast<Function*>(dlsym(library, symbol)) : nullptr;
+  }
+
+  using FromObject = AOTITorchError(void*, AtenTensorHandle*);
+  using ToObject = AOTITorchError(AtenTensorHandle, void*, void**);
+  using Wrap = PyObject*(AtenTensorHandle);
+
+  FromObject* from_object_ = find<FromObject>("torch_tensor_from_pyobject");
+  ToObject* to_object_ = find<ToObject>("torch_tensor_to_pyobject");
+  Wrap* wrap_ = find<Wrap>("_Z16THPVariable_WrapRKN2at10TensorBaseE");
+};
+
+// What only Python can ask of a tensor. The references are kept for the life of the process.
+struct Questions {
+  py::handle torch = py::module_::import("torch").release();
+  py::handle tensor = kept(torch.attr("Tensor"));
+  py::handle parameter = kept(torch.attr("nn").attr("Parameter"));
+  py::handle is_nested = kept(tensor.attr("is_nested"));
+  py::handle is_negated = kept(tensor.attr("is_neg"));
+  py::handle has_storage = kept(torch.attr("_C").attr("_has_storage"));
+
+  static py::handle kept(py::object object) { return object.release(); }
+
+  static bool is_true(PyObject* answer) {
+    if (!answer) throw py::error_already_set();
+    return py::reinterpret_steal<py::object>(answer).ptr() == Py_True;
+  }
+
+  bool is_plain(PyObject* object) const {
+    const py::handle type = py::type::handle_of(object);
+    return (type.is(tensor) || type.is(parameter)) &&
+           !is_true(Py_TYPE(is_nested.ptr())->tp_descr_get(is_nested.ptr(), object, type.ptr())) &&
+           is_true(PyObject_CallOneArg(has_storage.ptr(), object)) &&
+           !is_true(PyObject_CallOneArg(is_negated.ptr(), object));
+  }
+};
+
+// Made as the extension loads: later, their calls into Python could deadlock with a static's lock.
+const Conversions* conversions;
+const Questions* questions;
+
+}  // namespace
+
+void prepare_python_tensors() {
+  conversions = new Conversions;
+  questions = new Questions;
+}
+
+OptionalTensor plain_tensor(py::handle object) {
+  if (!*conversions || !questions->is_plain(object.ptr())) return std::nullopt;
+  TorchTensor tensor(conversions->new_handle(object.ptr()));
+  // Autograd has tensors of zeros that take no memory.
+  if (!tensor.const_data_ptr() && tensor.numel() > 0) return std::nullopt;
+  return tensor;
+}
+
+py::object to_python(const TorchTensor& tensor) {
+  PyObject* object = conversions->new_object(tensor.get());
+  if (!object) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(object);
+}
+
+}  // namespace flash::binding
