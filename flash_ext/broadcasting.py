@@ -5,13 +5,18 @@ import math
 from torch import Tensor
 
 from flash_ext import checks
+from flash_ext.derivatives import needs_grad
 from flash_ext.errors import ArgumentError
 
 
 def align_leading(
     query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Views in which the query has the result's leading shape, and key and value share theirs."""
+    """Views in which the query has the result's leading shape, and key and value share theirs.
+
+    Autograd sums a view's gradient over its repeats. Half types would round each term first, so
+    they are widened in that case.
+    """
     # Slicing a tuple is several times quicker than slicing a torch.Size.
     q, k, v = tuple(query.shape)[:-2], tuple(key.shape)[:-2], tuple(value.shape)[:-2]
     if k == v and (q == k or (enable_gqa and _differ_by_groups(q, k))):
@@ -42,7 +47,11 @@ def align_leading(
                 )
         result.append(heads)
         shared.append(common)
-    return _expand(query, result), _expand(key, shared), _expand(value, shared)
+    aligned = _expand(query, result), _expand(key, shared), _expand(value, shared)
+    repeated = [old for old, new in zip(given, aligned, strict=True) if new.numel() > old.numel()]
+    if query.dtype.itemsize == 2 and needs_grad(repeated):
+        return align_leading(given[0].float(), given[1].float(), given[2].float(), enable_gqa)
+    return aligned
 
 
 def _differ_by_groups(query: tuple[int, ...], key: tuple[int, ...]) -> bool:

@@ -55,13 +55,12 @@ def broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:
     return len(shape) <= len(to) and all(size == 1 or size == full for size, full in pairs)
 
 
-def mask(name: str, tensor: Tensor, query: Tensor, key: Tensor) -> None:
+def mask(name: str, tensor: Tensor, query: Tensor, key: Tensor, dtype: torch.dtype) -> None:
     dense_tensor(name, tensor)
     same_device(name, tensor, query)
-    if tensor.dtype not in (torch.bool, torch.float32, query.dtype):
+    if tensor.dtype not in (torch.bool, torch.float32, dtype):
         raise ArgumentError(
-            f"{name} must be torch.bool, torch.float32 or the query's {query.dtype}, "
-            f"not {tensor.dtype}"
+            f"{name} must be torch.bool, torch.float32 or the query's {dtype}, not {tensor.dtype}"
         )
     scores = (*query.shape[:-1], key.size(-2))
     if not broadcasts(tensor.shape, scores):

@@ -140,14 +140,15 @@ def solve(problem: Problem, lse_wanted: bool = False) -> tuple[Tensor, Tensor]:
 
 def checked_operands(
     query: Any, key: Any, value: Any, *, enable_gqa: Any
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor, torch.dtype]:
+    """The operands of a `Problem`, and the type in which the user expects its result."""
     checks.dense_tensor("query", query)
     checks.dense_tensor("key", key)
     checks.dense_tensor("value", value)
     if dtype := autocast_dtype(query):
         query, key, value = cast(query, dtype), cast(key, dtype), cast(value, dtype)
     checks.operands(query, key, value)
-    return align_leading(query, key, value, checks.flag("enable_gqa", enable_gqa))
+    return *align_leading(query, key, value, checks.flag("enable_gqa", enable_gqa)), query.dtype
 
 
 def dense(
@@ -160,13 +161,13 @@ def dense(
     lse_wanted: bool,
 ) -> tuple[Tensor, Tensor]:
     """Checks and solves a problem with up to two masks. `scalars` come from `scalar_fields`."""
-    query, key, value = checked_operands(*operands, enable_gqa=enable_gqa)
+    query, key, value, dtype = checked_operands(*operands, enable_gqa=enable_gqa)
     checked: list[Any] = [None, None]
     for index, mask in enumerate(masks):
         # Autocast need not copy a float32 mask.
         wide = getattr(mask, "dtype", None) == torch.float32
         checked[index] = mask if wide else cast(mask, autocast_dtype(query))
-        checks.mask("attn_mask", checked[index], query, key)
+        checks.mask("attn_mask", checked[index], query, key, dtype)
     if sinks is not None:
         sinks = options.per_head("sinks", sinks, query, query.shape[:-2])
     if slopes is not None:
@@ -174,7 +175,8 @@ def dense(
     problem = Problem(
         query, key, value, checked[0], checked[1], sinks, slopes, None, None, None, *scalars
     )
-    return solve(problem, checks.flag("return_lse", lse_wanted))
+    out, lse = solve(problem, checks.flag("return_lse", lse_wanted))
+    return out.to(dtype), lse
 
 
 def packed(
@@ -188,7 +190,7 @@ def packed(
     lse_wanted: bool,
 ) -> tuple[Tensor, Tensor]:
     """The same for packed sequences, whose `operands` are `(..., tokens, width)`."""
-    query, key, value = checked_operands(*operands, enable_gqa=enable_gqa)
+    query, key, value, dtype = checked_operands(*operands, enable_gqa=enable_gqa)
     cu_seq_q, cu_seq_k = checks.offsets("cu_seq_q", cu_seq_q), checks.offsets("cu_seq_k", cu_seq_k)
     if len(cu_seq_q) != len(cu_seq_k):
         raise ArgumentError(
@@ -206,7 +208,8 @@ def packed(
     problem = Problem(
         query, key, value, None, None, sinks, slopes, None, cu_seq_q, cu_seq_k, *scalars
     )
-    return solve(problem, checks.flag("return_lse", lse_wanted))
+    out, lse = solve(problem, checks.flag("return_lse", lse_wanted))
+    return out.to(dtype), lse
 
 
 def _nested(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool, *rest: Any) -> Any:

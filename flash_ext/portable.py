@@ -93,8 +93,8 @@ class QueryBlock:
         masks = {name: getattr(problem, name) for name in names if name.endswith("mask")}
         out_grad = out_grad.to(self._dtype)
         delta = (out_grad * out).sum(-1, keepdim=True)
-        if lse_grad is not None:
-            delta = delta - torch.where(empty, 0, lse_grad)
+        shift = 0.0 if lse_grad is None else torch.where(empty, 0, lse_grad)
+        delta = delta - shift
         query_grad = torch.zeros_like(self._query)
         parts: dict[str, list[Tensor]] = {name: [] for name in ("key", "value", *masks)}
         for keys in self._key_blocks:
@@ -102,6 +102,8 @@ class QueryBlock:
             weights = (self._bias(products, keys) - maximum).exp() / total
             weight_grad = self._drop(out_grad @ self._load(problem.value, keys).mT, keys)
             score_grad = weights * (weight_grad - delta)
+            # Where one key has all the weight, that difference is only rounding, or NaN.
+            score_grad = torch.where(weights == 1, 0 * score_grad + shift, score_grad)
             for name, mask in masks.items():
                 parts[name].append(score_grad.sum_to_size(part_of(mask, keys, -1).shape))
             if problem.softcap:

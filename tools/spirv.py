@@ -1,4 +1,4 @@
-"""Two edits of SPIR-V with cooperative matrices, for what Slang cannot express."""
+"""Edits of SPIR-V, for what Slang cannot express."""
 
 import array
 from enum import IntEnum
@@ -9,6 +9,7 @@ _NON_PRIVATE, _MAKE_AVAILABLE_AND_VISIBLE = 0x20, 0x6000
 
 
 class Op(IntEnum):
+    SOURCE = 3
     TYPE_INT = 21
     TYPE_POINTER = 32
     CONSTANT = 43
@@ -46,6 +47,11 @@ class Module:
         for opcode, *operands in self._instructions:
             words.extend([(len(operands) + 1) << 16 | opcode, *operands])
         return words.tobytes()
+
+    def drop_source_language(self) -> None:
+        """Debian 12's validator rejects a module that says it was written in Slang."""
+        for source in self._all(Op.SOURCE):
+            self._instructions.remove(source)
 
     def specialise_matrix_shapes(self) -> None:
         """Makes each literal 70000 + i in a matrix type specialisation constant i."""

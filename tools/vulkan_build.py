@@ -91,11 +91,12 @@ def _compile(compiler: Path, module: str, flavour: str, target: Path) -> None:
         [compiler, SHADERS / f"{module}.slang", *FLAVOURS[flavour], *flags, "-o", unfinished],
         check=True,
     )
+    code = spirv.Module(unfinished.read_bytes())
+    code.drop_source_language()
     if flavour.endswith("matrix"):
-        code = spirv.Module(unfinished.read_bytes())
         code.specialise_matrix_shapes()
         code.order_shared_memory()
-        unfinished.write_bytes(code.to_bytes())
+    unfinished.write_bytes(code.to_bytes())
     unfinished.replace(target)
 
 

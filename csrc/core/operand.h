@@ -16,7 +16,11 @@ class Operand {
   struct Axis {
     Index heads_per_step, size, stride;
 
-    Index position(Index head) const { return head / heads_per_step % size; }
+    // There are fewer than 2^31 heads. Dividing is slow, the more so in 64 bits.
+    Index position(std::uint32_t head) const {
+      if (heads_per_step > 1) head /= std::uint32_t(heads_per_step);
+      return head < size ? head : head % std::uint32_t(size);
+    }
     bool continues_in(const Axis& outer) const {
       return outer.heads_per_step == heads_per_step * size && outer.stride == stride * size;
     }
@@ -50,7 +54,7 @@ class Operand {
   Index slices() const { return slices_; }
   const Axes& axes() const { return axes_; }
 
-  Matrix at(Index head) const {
+  [[gnu::always_inline]] Matrix at(Index head) const {
     Index offset = 0;
     for (const Axis& axis : axes_) offset += axis.position(head) * axis.stride;
     return moved(offset);

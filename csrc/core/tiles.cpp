@@ -1,5 +1,9 @@
 #include "core/tiles.h"
 
+#include <cstring>
+
+#include "core/pack.h"
+
 namespace flash {
 namespace {
 
@@ -9,40 +13,58 @@ struct Patterns {
   Bits clear, clear_bits, hidden;
 };
 
-template <class Bits>
-Cover cover_of(const Matrix& cell, Patterns<Bits> patterns) {
-  Bits not_clear = 0, not_hidden = 0;
-  const auto visit = [&](Index cols, Index stride) {
-    for (Index i = 0; i < cell.rows; ++i) {
-      const Bits* row = cell.row<Bits>(i);
-      for (Index j = 0; j < cols; ++j) {
-        not_clear |= row[j * stride] ^ patterns.clear;
-        not_hidden |= row[j * stride] ^ patterns.hidden;
-      }
-    }
-  };
-  if (cell.cols == kCell && cell.col_stride == 1) {
-    visit(kCell, 1);  // constant bounds vectorise
-  } else {
-    visit(cell.cols, cell.col_stride);
+// Gathers the bits in which elements differ from the patterns. `Word` is Bits or a vector of them.
+template <class Bits, class Word = Bits>
+struct Differences {
+  Word from_clear{}, from_hidden{};
+
+  void add(Word word, Patterns<Bits> patterns) {
+    from_clear |= (word ^ patterns.clear) & patterns.clear_bits;
+    from_hidden |= word ^ patterns.hidden;
   }
-  if (!not_hidden) return Cover::kHidden;
-  return not_clear & patterns.clear_bits ? Cover::kPartial : Cover::kClear;
+  Cover cover() const {
+    return is_zero(from_hidden)  ? Cover::kHidden
+           : is_zero(from_clear) ? Cover::kClear
+                                 : Cover::kPartial;
+  }
+  static bool is_zero(Word word) {
+    const Word zero{};
+    return std::memcmp(&word, &zero, sizeof word) == 0;
+  }
+};
+
+template <class Bits>
+Cover cover_of(const Matrix& rows, Range across, Patterns<Bits> patterns) {
+  if (across.size() < kCell || rows.col_stride != 1) {
+    Differences<Bits> seen;
+    for (Index i = 0; i < rows.rows; ++i) {
+      for (Index j = across.begin; j < across.end; ++j)
+        seen.add(rows.row<Bits>(i)[j * rows.col_stride], patterns);
+    }
+    return seen.cover();
+  }
+  using Word = Pack<Bits, kCell / sizeof(Bits)>;
+  Differences<Bits, Word> seen;
+  for (Index i = 0; i < rows.rows; ++i) {
+    Word words[sizeof(Bits)];
+    std::memcpy(words, rows.row<Bits>(i) + across.begin, sizeof words);
+    for (const Word word : words) seen.add(word, patterns);
+  }
+  return seen.cover();
 }
 
-// Row by row, so that memory is read in order, and a dense bias is settled by its first row.
+// A few rows at a time, so that memory is read in order, and a dense bias is settled by its first.
 template <class Bits>
 void scan_rows(const Matrix& rows, Patterns<Bits> patterns, Cover* cells) {
-  const Range cols{0, rows.cols};
   for (Index i = 0; i < rows.rows;) {
-    const Range some = Range{0, rows.rows}.piece(i, i == 0 ? 1 : 5);
+    const Matrix some = rows.block(Range{0, rows.rows}.piece(i, i == 0 ? 1 : 5));
     for (Index j = 0; j < rows.cols; j += kCell) {
       Cover& cell = cells[j / kCell];
       if (i > 0 && cell == Cover::kPartial) continue;
-      const Cover cover = cover_of(rows.block(some, cols.piece(j, kCell)), patterns);
+      const Cover cover = cover_of(some, Range{0, rows.cols}.piece(j, kCell), patterns);
       cell = i == 0 || cover == cell ? cover : Cover::kPartial;
     }
-    i = some.end;
+    i += some.rows;
   }
 }
 
@@ -51,26 +73,7 @@ constexpr Patterns<Bits> additive(Bits minus_infinity) {
   return {0, static_cast<Bits>(static_cast<Bits>(-1) >> 1), minus_infinity};
 }
 
-}  // namespace
-
-MaskSummary::MaskSummary(const Operand& mask, const Band& band) : mask_(&mask) {
-  if (!mask) return;
-  const Matrix& layout = mask.layout();
-  rows_ = layout.row_stride ? layout.rows : 1;
-  cols_ = layout.col_stride ? layout.cols : 1;
-  if (rows_ > 1 && cols_ > 1) band_ = band;
-  cell_rows_ = ceil_div(rows_, kCell);
-  cell_cols_ = ceil_div(cols_, kCell);
-  cells_.resize(mask.slices() * cell_rows_ * cell_cols_, Cover::kHidden);
-}
-
-void MaskSummary::scan(Index part) {
-  const Range down = Range{0, rows_}.piece(part % cell_rows_ * kCell, kCell);
-  const Range seen = band_.seen_by_any(down).clipped({0, cols_});
-  if (seen.empty()) return;
-  const Range across{seen.begin / kCell * kCell, std::min(round_up(seen.end, kCell), cols_)};
-  const Matrix rows = mask_->slice(part / cell_rows_).block(down, across);
-  Cover* cells = cells_.data() + part * cell_cols_ + across.begin / kCell;
+void scan_cells(const Matrix& rows, Cover* cells) {
   switch (rows.dtype) {
     case DType::kFloat64:
       return scan_rows(rows, additive<std::uint64_t>(0xFFF0000000000000), cells);
@@ -87,15 +90,51 @@ void MaskSummary::scan(Index part) {
   }
 }
 
-MaskSummary::Slice MaskSummary::slice(Index head) const {
-  if (cells_.empty()) return {};
-  return {cells_.data() + mask_->slice_of(head) * cell_rows_ * cell_cols_,
-          rows_ > 1 ? cell_cols_ : 0, cols_ > 1 ? 1 : 0};
+}  // namespace
+
+MaskSummary::MaskSummary(const Operand& mask, const Band& band) : mask_(&mask) {
+  if (!mask) return;
+  const Matrix& layout = mask.layout();
+  rows_ = layout.row_stride ? layout.rows : 1;
+  cols_ = layout.col_stride ? layout.cols : 1;
+  if (rows_ > 1 && cols_ > 1) band_ = band;
+  cell_rows_ = ceil_div(rows_, kCell);
+  cell_cols_ = ceil_div(cols_, kCell);
+  cells_.resize(mask.slices() * cell_rows_ * cell_cols_, Cover::kHidden);
+  visible_.resize(parts());
 }
 
-TileClassifier::TileClassifier(const Band& band, const MaskSummaries& masks, Index head)
-    : band_(band) {
-  for (int m = 0; m < kMasks; ++m) masks_[m] = masks[m].slice(head);
+void MaskSummary::scan(Index part) {
+  const Range down = Range{0, rows_}.piece(part % cell_rows_ * kCell, kCell);
+  const Range seen = band_.seen_by_any(down).clipped({0, cols_});
+  if (seen.empty()) return;
+  const Range across{seen.begin / kCell * kCell, std::min(round_up(seen.end, kCell), cols_)};
+  const Matrix rows = mask_->slice(part / cell_rows_).block(down, across);
+  Cover* cells = cells_.data() + part * cell_cols_;
+  scan_cells(rows, cells + across.begin / kCell);
+  Range& visible = visible_[part];
+  for (Index j = across.begin; j < across.end; j += kCell) {
+    if (cells[j / kCell] != Cover::kHidden)
+      visible = visible.hull({j, cols_ > 1 ? j + kCell : Band::kUnbounded});
+  }
+}
+
+MaskSummary::Slice MaskSummary::slice(Index head) const {
+  const Index first = mask_->slice_of(head) * cell_rows_;
+  return {cells_.data() + first * cell_cols_, visible_.data() + first, rows_ > 1 ? cell_cols_ : 0,
+          cols_ > 1 ? 1 : 0};
+}
+
+Range TileClassifier::visible_keys(Range queries, Range keys) const {
+  Range visible = keys;
+  for (const auto& mask : masks_) {
+    if (!mask.cells) continue;
+    Range some;
+    for (Index i = queries.begin; i < queries.end; i += kCell)
+      some = some.hull(mask.visible[mask.row_step ? i / kCell : 0]);
+    visible = visible.clipped(some);
+  }
+  return visible.empty() ? Range{keys.begin, keys.begin} : visible;
 }
 
 // The tile of a strip spans from its first visible cell to its last.
@@ -125,7 +164,8 @@ std::span<Tile> TileClassifier::cover(Range queries, Range keys, Tile* room) con
       *end++ = {panel, keys, {}};
       continue;
     }
-    for (Index j = keys.begin; j < keys.end; j += kCell) {
+    const Range visible = visible_keys(panel, keys);
+    for (Index j = visible.begin; j < visible.end; j += kCell) {
       const Tile strip = classify_strip(panel, keys.piece(j, kCell));
       if (strip.queries.empty()) continue;
       if (end == room || end[-1].queries != strip.queries || end[-1].keys.end != j) {

@@ -30,6 +30,7 @@ class MaskSummary {
 
   struct Slice {
     const Cover* cells = nullptr;
+    const Range* visible = nullptr;
     Index row_step = 0, col_step = 0;
 
     Cover at(Index query, Index key) const {
@@ -43,6 +44,8 @@ class MaskSummary {
   Band band_;
   Index rows_ = 0, cols_ = 0, cell_rows_ = 0, cell_cols_ = 0;
   std::vector<Cover> cells_;
+  std::vector<Range>
+      visible_;  // for each row of cells, the keys from its first visible cell to its last
 };
 
 using MaskSummaries = std::array<MaskSummary, kMasks>;
@@ -55,12 +58,19 @@ struct Tile {
 
 class TileClassifier {
  public:
-  TileClassifier(const Band& band, const MaskSummaries& masks, Index head);
+  TileClassifier(const Band& band, const MaskSummaries& masks, Index head) : band_(band) {
+    for (int m = 0; m < kMasks; ++m) {
+      if (masks[m].parts() > 0) masks_[m] = masks[m].slice(head);
+    }
+  }
 
   // The most tiles that a block can have.
   static Index capacity(BlockSize block) {
     return ceil_div(block.queries, kPanel) * ceil_div(block.keys, kCell);
   }
+
+  // The part of `keys` outside which the masks hide all from these queries.
+  Range visible_keys(Range queries, Range keys) const;
 
   // Covers the visible cells of queries x keys with tiles, and returns the part of `room` used.
   // A tile lies in one panel, counted from the first query.
@@ -69,7 +79,7 @@ class TileClassifier {
  private:
   Tile classify_strip(Range panel, Range strip) const;
 
-  Band band_;
+  const Band& band_;
   std::array<MaskSummary::Slice, kMasks> masks_;
 };
 

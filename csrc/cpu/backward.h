@@ -61,9 +61,9 @@ class Backward : public Worker<Products> {
         out_grad_rows_(block_.queries, problem.value_width()),
         score_grads_(block_.keys, std::min(block_.queries, kPanel)),
         cap_slopes_(problem.softcap ? block_.keys : 0, std::min(block_.queries, kPanel)),
-        query_grad_(block_.queries, problem.key_width()),
-        key_grad_(block_.keys, problem.key_width()),
-        value_grad_(block_.keys, problem.value_width()),
+        query_buffer_(block_.queries, problem.key_width()),
+        key_buffer_(block_.keys, problem.key_width()),
+        value_buffer_(block_.keys, problem.value_width()),
         bias_grads_(gradients, block_),
         max_(block_.queries),
         inverse_sum_(block_.queries),
@@ -83,30 +83,32 @@ class Backward : public Worker<Products> {
       const Range keys = range.piece(j, block_.keys);
       const std::span<Tile> tiles = this->start_keys(classifier, keys, kForBoth, kForScores);
       if (tiles.empty() && !writes_all) continue;
-      prefetch_beyond(index, keys, keys.end == range.end);
-      key_grad_.clear(keys.size());
-      value_grad_.clear(keys.size());
+      this->look_ahead(keys, [&] { prefetch_beyond(index); });
+      for (const Operand* operand : {&gradients_.key, &gradients_.value})
+        this->prefetch(*operand, task, keys);
+      key_grad_ = {key_buffer_, problem_.key_width()};
+      value_grad_ = {value_buffer_, problem_.value_width()};
       bias_grads_.start(task.queries, keys);
       for (const Tile& tile : tiles) {
-        add_tile(tile, tile.keys.begin - j);
+        add_tile(tile, tile.keys.shifted(-j));
       }
 
       schedule_.await_turn(index, keys.end);
-      key_sum_.add(task, keys, key_grad_, scale);
-      value_sum_.add(task, keys, value_grad_, gain);
+      key_sum_.add(task, keys, key_grad_.total(keys.size()), scale);
+      value_sum_.add(task, keys, value_grad_.total(keys.size()), gain);
       if (!tiles.empty()) bias_grads_.add_block(task.head);
       schedule_.finish_turn(index, keys.end);
     }
-    write_rows<T>(gradients_.query.at(task.head).block(task.queries), query_grad_,
-                  Uniform<T>{scale});
+    write_rows<T>(gradients_.query.at(task.head).block(task.queries),
+                  query_grad_.total(task.queries.size()), Uniform<T>{scale});
     schedule_.await_turn(index, BackwardSchedule::kAllKeys);
     bias_grads_.add_rows(task, sink_grad_.data(), lse_grad_.data());
     schedule_.finish_turn(index, BackwardSchedule::kAllKeys);
   }
 
  private:
-  // The tile's first key is row j of the gradients' blocks.
-  void add_tile(const Tile& tile, Index j) {
+  // The tile's keys are these rows of the gradients' blocks.
+  void add_tile(const Tile& tile, Range rows) {
     const Range queries = this->queries_of(tile), keys = this->keys_of(tile);
     const Index i = queries.begin, key_width = problem_.key_width(),
                 value_width = problem_.value_width();
@@ -116,38 +118,35 @@ class Backward : public Worker<Products> {
       softmax_gradient<T>(tile, scores_, score_grads_, &max_[i], &inverse_sum_[i], &delta_[i],
                           keep);
     });
+    settle_sole_keys<T>(tile, scores_, score_grads_, &inverse_sum_[i], &lse_grad_[i]);
     bias_grads_.collect(tile, score_grads_);
     if (problem_.softcap) softcap_gradient<T>(tile, cap_slopes_, score_grads_);
     products_.sum_over_queries(scores_, keys.size(), out_grad_rows_, queries, value_width,
-                               add_to(value_grad_.from(j)));
+                               value_grad_.at(rows));
     products_.sum_over_queries(score_grads_, keys.size(), query_rows_, queries, key_width,
-                               add_to(key_grad_.from(j)));
+                               key_grad_.at(rows));
     products_.sum_over_keys(score_grads_, queries.size(), keys_, keys, key_width,
-                            add_to(query_grad_.from(i)), false);
+                            query_grad_.at(queries), false);
   }
 
-  // What the end of a block of keys writes, and after the last what the likely next task reads.
-  void prefetch_beyond(Index index, Range keys, bool is_last) {
-    const Task& task = schedule_.task(index);
-    for (const Operand* operand : {&gradients_.key, &gradients_.value})
-      this->prefetch(*operand, task, keys);
-    if (!is_last) return;
-    this->prefetch(gradients_.query, task, task.queries);
-    if (index + 1 == schedule_.tasks()) return;
-    const Task& next = schedule_.task(index + 1);
-    for (const Operand* operand : {&problem_.query, &gradients_.out, &problem_.out})
-      this->prefetch(*operand, next, next.queries);
-    this->prefetch_keys(next, next.keys.begin);
+  // What the end of a task writes, and what the start of the likely next one reads.
+  void prefetch_beyond(Index index) {
+    if (index + 1 < schedule_.tasks()) {
+      const Task& next = schedule_.task(index + 1);
+      this->prefetch_keys(next, next.keys.begin);
+      for (const Operand* operand : {&problem_.out, &gradients_.out, &problem_.query})
+        this->prefetch(*operand, next, next.queries);
+    }
+    this->prefetch(gradients_.query, schedule_.task(index), schedule_.task(index).queries);
   }
 
   void load_queries(const Task& task) {
     const Matrix out_grad = gradients_.out.at(task.head).block(task.queries);
-    const bool reused = task.keys.size() > kCell;
     this->start_task(task);
     out_grads_.pack(out_grad, problem_.dropout.gain(), task.sequence->queries.size());
-    query_rows_.stage(problem_.query.at(task.head).block(task.queries), kForSums, reused);
-    out_grad_rows_.stage(out_grad, kForSums, reused);
-    query_grad_.clear(task.queries.size());
+    query_rows_.stage(problem_.query.at(task.head).block(task.queries), kForSums, task.keys.size());
+    out_grad_rows_.stage(out_grad, kForSums, task.keys.size());
+    query_grad_ = {query_buffer_, problem_.key_width()};
     load_statistics(task, out_grad);
     include_lse_and_sinks(task);
   }
@@ -164,14 +163,20 @@ class Backward : public Worker<Products> {
     });
     for (Index i = 0; i < out.rows; ++i) {
       max_[i] = state.row<T>(i)[kStateMax * state.col_stride];
-      inverse_sum_[i] = normaliser(state.row<T>(i)[kStateSum * state.col_stride]);
+      inverse_sum_[i] = state.row<T>(i)[kStateSum * state.col_stride];
     }
     for (Index i = out.rows; i % kLanes<T> != 0; ++i) max_[i] = inverse_sum_[i] = delta_[i] = 0;
+    invert_sums<T>(inverse_sum_.data(), out.rows, 1);
   }
 
   // The logsumexp's derivative by a score is P, so its gradient comes off delta. A sink is a key
   // whose dP is zero.
   void include_lse_and_sinks(const Task& task) {
+    for (Index i = 0; i < task.queries.size(); i += kLanes<T>) {
+      store(&lse_grad_[i], Vec<T>{});
+      store(&sink_grad_[i], Vec<T>{});
+    }
+    if (!gradients_.lse && !problem_.sinks) return;
     const Matrix lse_grad = gradients_.lse ? gradients_.lse.at(task.head) : Matrix{};
     const Matrix sinks = problem_.sinks ? problem_.sinks.at(task.head) : Matrix{};
     for (Index i = 0, query = task.queries.begin; query < task.queries.end; ++i, ++query) {
@@ -188,7 +193,8 @@ class Backward : public Worker<Products> {
   typename Products::QueryBlock out_grads_;
   typename Products::Block query_rows_, out_grad_rows_;
   RowBuffer<T> score_grads_, cap_slopes_;
-  RowBuffer<T> query_grad_, key_grad_, value_grad_;
+  RowBuffer<T> query_buffer_, key_buffer_, value_buffer_;
+  Sums<T> query_grad_, key_grad_, value_grad_;
   BiasGradients<T> bias_grads_;
   Scratch<T> max_, inverse_sum_, delta_, lse_grad_, sink_grad_;
 };

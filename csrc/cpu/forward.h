@@ -70,10 +70,11 @@ class Forward : public Worker<Products> {
     const TileClassifier classifier = schedule_.classifier(task);
     this->start_task(task);
     start_sums(task, running);
+    Sums<T> out(running.out, problem_.value_width());
     for (Index j = task.keys.begin; j < task.keys.end; j += block_.keys) {
       const Range keys = task.keys.piece(j, block_.keys);
       const std::span<Tile> tiles = this->start_keys(classifier, keys, kForScores, kForSums);
-      if (keys.end == task.keys.end) prefetch_beyond(task, index + 1);
+      this->look_ahead(keys, [&] { prefetch_beyond(task, index + 1); });
       for (const Tile& tile : tiles) {
         const Index i = tile.queries.begin - task.queries.begin;
         this->compute_scores(tile);
@@ -83,25 +84,29 @@ class Forward : public Worker<Products> {
         });
         // O = decay * O + P V
         products_.sum_over_keys(scores_, tile.queries.size(), values_, this->keys_of(tile),
-                                problem_.value_width(), add_to(running.out.from(i), decay), true);
+                                problem_.value_width(), out.at(this->queries_of(tile), decay),
+                                true);
       }
     }
+    out.total(task.queries.size());
   }
 
   // What the end of a task writes, and what the start of the likely next one reads.
   void prefetch_beyond(const Task& task, Index next_index) {
+    if (next_index < schedule_.tasks()) {
+      const Task next = schedule_.task(next_index);
+      this->prefetch_keys(next, next.keys.begin);
+      this->prefetch(problem_.query, next, next.queries);
+    }
     this->prefetch(problem_.out, task, task.queries);
-    if (next_index == schedule_.tasks()) return;
-    const Task next = schedule_.task(next_index);
-    this->prefetch(problem_.query, next, next.queries);
-    this->prefetch_keys(next, next.keys.begin);
   }
 
   // A sink is a first key whose value is zero.
   void start_sums(const ForwardTask& task, Running<T> running) const {
-    std::fill_n(running.out.data, task.queries.size() * running.out.stride, T{0});
-    std::fill_n(running.max, block_.queries, kNoMaximum<T>);
-    std::fill_n(running.sum, block_.queries, T{0});
+    for (Index i = 0; i < task.queries.size(); i += kLanes<T>) {
+      store(running.max + i, splat(kNoMaximum<T>));
+      store(running.sum + i, Vec<T>{});
+    }
     if (!problem_.sinks || task.split > 0) return;
     const Matrix sinks = problem_.sinks.at(task.head).block(task.queries);
     for (Index i = 0; i < sinks.rows; ++i) {
@@ -126,13 +131,12 @@ class Forward : public Worker<Products> {
   void write_results(const Task& task, Running<T> running) const {
     const Matrix state = problem_.state.at(task.head).block(task.queries);
     const Matrix lse = problem_.lse ? problem_.lse.at(task.head).block(task.queries) : Matrix{};
-    const T gain = problem_.dropout.gain();
     for (Index i = 0; i < state.rows; ++i) {
       state.row<T>(i)[kStateMax] = running.max[i];
       state.row<T>(i)[kStateSum] = running.sum[i];
       if (lse) *lse.row<T>(i) = running.max[i] + std::log(running.sum[i]);
-      running.sum[i] = normaliser(running.sum[i]) * gain;
     }
+    invert_sums<T>(running.sum, state.rows, problem_.dropout.gain());
     const auto factor = [factors = running.sum](Index i) { return factors[i]; };
     write_rows<T>(problem_.out.at(task.head).block(task.queries), running.out, factor);
     if (problem_.keeps_result()) {

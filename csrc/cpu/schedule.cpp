@@ -57,7 +57,9 @@ double work_of(const Problem& problem) {
   for (const Sequence& sequence : problem.sequences) {
     scores += 1.0 * round_up(sequence.queries.size(), kCell) * sequence.keys.size();
   }
-  return scores * problem.heads * (problem.key_width() + problem.value_width() + kCell);
+  constexpr double kToStartATask = 1 << 13;
+  const double per_score = problem.key_width() + problem.value_width() + kCell;
+  return problem.heads * (scores * per_score + kToStartATask * problem.sequences.size());
 }
 
 // A sequence with no queries still gets a block, which zeroes its keys' gradients.
@@ -95,6 +97,13 @@ Schedule::Schedule(const Problem& problem, const Threads& threads, Index keys_pe
   }
 }
 
+Task Schedule::task_of(const Task& block, Index head) const {
+  Task task{head, block.sequence, block.queries, block.keys};
+  if (problem_.masks[0] || problem_.masks[1])
+    task.keys = classifier(task).visible_keys(task.queries, task.keys);
+  return task;
+}
+
 ForwardSchedule::ForwardSchedule(const Problem& problem, const Threads& threads,
                                  Index keys_per_block)
     : Schedule(problem, threads, keys_per_block) {
@@ -115,10 +124,11 @@ ForwardSchedule::ForwardSchedule(const Problem& problem, const Threads& threads,
 }
 
 ForwardTask ForwardSchedule::task(Index index) const {
+  if (splits_ == 1 && blocks_.size() == 1) return {task_of(blocks_[0], index), index, 0};
   const Index split = index / group_ % splits_;
   const Index block = index / group_ / splits_ * group_ + index % group_;
-  ForwardTask task{blocks_[block % std::ssize(blocks_)], block, split};
-  task.head = block / std::ssize(blocks_);
+  ForwardTask task{task_of(blocks_[block % std::ssize(blocks_)], block / std::ssize(blocks_)),
+                   block, split};
   const Index share = round_up(ceil_div(task.keys.size(), splits_), kCell);
   task.keys = task.keys.piece(task.keys.begin + split * share, share);
   return task;
@@ -164,8 +174,7 @@ void BackwardSchedule::list_tasks(const Operand& key_gradient) {
         chain += key_gradient.slices();
       }
       BackwardTask& task = tasks_.emplace_back(
-          BackwardTask{block, chain, length[chain]++, true, chain % workers_, {}});
-      task.head = head;
+          BackwardTask{task_of(block, head), chain, length[chain]++, true, chain % workers_, {}});
       task.after.fill(-1);
     }
   }

@@ -30,6 +30,7 @@ class Schedule {
 
  protected:
   Schedule(const Problem& problem, const Threads& threads, Index keys_per_block);
+  Task task_of(const Task& block, Index head) const;
 
   const Problem& problem_;
   int workers_;

@@ -14,10 +14,13 @@ namespace {
 template <class T>
 constexpr T kNoMaximum = std::numeric_limits<T>::lowest();
 
-// The factor that turns a row's exponentials into weights. A row with no key gets zeros.
+// Turns the rows' sums into the factors from exponentials to weights. A row with no key gets zero.
 template <class T>
-T normaliser(T sum) {
-  return sum == 0 ? 0 : 1 / sum;
+void invert_sums(T* sums, Index rows, T gain) {
+  for (Index i = 0; i < rows; i += kLanes<T>) {
+    const Vec<T> sum = load(sums + i);
+    store(sums + i, sum == 0 ? sum : 1 / sum * gain);
+  }
 }
 
 template <class T>
@@ -70,6 +73,20 @@ void softmax_gradient(const Tile& tile, Rows<T> scores, Rows<T> grads, const T* 
       const Vec<T> kept = keep(j, weight), grad = keep(j, load(grads[j] + i));
       store(scores[j] + i, kept);
       store(grads[j] + i, weight * (grad - mean));
+    }
+  }
+}
+
+// Where one key has all of a query's weight, dP and delta are one number, summed in two orders.
+// Their difference is then only rounding, and dS is exactly the logsumexp's gradient, or NaN.
+template <class T>
+void settle_sole_keys(const Tile& tile, Rows<T> weights, Rows<T> grads, const T* inverse_sum,
+                      const T* lse_grad) {
+  for (Index i = 0; i < tile.queries.size(); i += kLanes<T>) {
+    if (sum_lanes<T>(load(inverse_sum + i) == 1 ? splat<T>(1) : Vec<T>{}) == 0) continue;
+    for (Index j = 0; j < tile.keys.size(); ++j) {
+      const Vec<T> grad = load(grads[j] + i);
+      store(grads[j] + i, load(weights[j] + i) == 1 ? 0 * grad + load(lse_grad + i) : grad);
     }
   }
 }

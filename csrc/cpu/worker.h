@@ -4,13 +4,14 @@
 #include "cpu/dropout.h"
 #include "cpu/mask.h"
 #include "cpu/matmul/products.h"
+#include "cpu/matmul/sums.h"
 #include "cpu/score_options.h"
 
 namespace flash::cpu {
 namespace {
 
-// A narrow register tile reads one cache line per key, and more would overflow those lines' sets.
-constexpr Index kKeysPerBlock = kTileVectors * kVectorBytes > kCacheLine ? 128 : 96;
+// Longer sums repay a register tile's start and end, and this is a multiple of every tile's height.
+constexpr Index kKeysPerBlock = 192;
 
 template <class Products>
 class Worker {
@@ -35,6 +36,7 @@ class Worker {
 
   void start_task(const Task& task) {
     task_ = task;
+    beyond_ = -1;
     key_ = problem_.key.at(task.head);
     value_ = problem_.value.at(task.head);
     queries_.pack(problem_.query.at(task.head).block(task.queries), problem_.scale,
@@ -49,14 +51,27 @@ class Worker {
     Range used;
     for (const Tile& tile : tiles) used = used.hull(tile.keys);
     if (used.empty()) return tiles;
-    const bool reused = task_.queries.size() > kCell;
+    const Index queries = std::min(task_.sequence->queries.size(), block_.queries);
     first_key_ = used.begin;
-    keys_.stage(key_.block(used), key_use, reused);
-    values_.stage(value_.block(used), value_use, reused);
+    keys_.stage(key_.block(used), key_use, queries);
+    values_.stage(value_.block(used), value_use, queries);
     dropout_.start_keys(used);
-    products_.lookahead.clear();
-    prefetch_keys(task_, keys.end);
     return tiles;
+  }
+
+  // Fetches the next block of keys during this one. Once the task nears its end, `beyond` may add
+  // what comes after it, which is fetched when there is time.
+  template <class Beyond>
+  void look_ahead(Range keys, Beyond beyond) {
+    constexpr Index kNear = 512;
+    Lookahead& lookahead = products_.lookahead;
+    if (beyond_ < 0) lookahead.clear();
+    if (beyond_ < 0 && task_.keys.end - keys.begin <= kNear) {
+      beyond();
+      beyond_ = lookahead.size();
+    }
+    if (beyond_ >= 0) lookahead.clear(beyond_), beyond_ = lookahead.size();
+    prefetch_keys(task_, keys.end);
   }
 
   void prefetch(const Operand& operand, const Task& task, Range rows) {
@@ -97,7 +112,7 @@ class Worker {
   Scratch<Tile> tiles_;
   Task task_;
   Matrix key_, value_;
-  Index first_key_ = 0, scores_computed_ = 0;
+  Index first_key_ = 0, beyond_ = -1, scores_computed_ = 0;
 };
 
 // Runs all tasks of a schedule, on one `Pass(arguments...)` per worker.

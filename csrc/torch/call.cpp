@@ -82,8 +82,10 @@ void Call::describe_operands() {
 
 Operand Call::describe_mask(const Tensor& mask, bool true_blocks) const {
   const DType dtype = mask.dtype();
-  require(mask.is_mask_for(query), mask.name(), " must be bool, float32 or ", query.dtype(),
-          ", not ", dtype);
+  // Half-precision operands may have been widened, without their mask.
+  const bool narrower = size_of(dtype) == 2 && query.dtype() == DType::kFloat32;
+  require(mask.is_mask_for(query) || narrower, mask.name(), " must be bool, float32 or ",
+          query.dtype(), ", not ", dtype);
   return mask.operand(leading, problem.queries(), problem.keys(),
                       dtype == DType::kKeep && true_blocks ? DType::kBlock : dtype);
 }

@@ -45,14 +45,19 @@ def ring_attention(
             makes them, give all ranks the same causal work.
     """
 
+    dtype = None
+
     def describe() -> Problem:
+        nonlocal dtype
         scalars = options.scalar_fields(
             scale, softcap, dropout_p, is_causal, window, "top_left", None
         )
-        operands = checked_operands(query, key, value, enable_gqa=enable_gqa)
-        return Problem._make([*operands, attn_mask, *[None] * (TENSORS - 4), *scalars])
+        q, k, v, dtype = checked_operands(query, key, value, enable_gqa=enable_gqa)
+        if attn_mask is not None:
+            checks.mask("attn_mask", attn_mask, q, k, dtype)
+        return Problem._make([q, k, v, attn_mask, *[None] * (TENSORS - 4), *scalars])
 
-    return solve(describe, group, layout)
+    return solve(describe, group, layout).to(dtype)
 
 
 def solve(describe: Callable[[], Problem], group: Any, layout: Layout) -> Tensor:
@@ -88,7 +93,6 @@ def solve(describe: Callable[[], Problem], group: Any, layout: Layout) -> Tensor
 def _with_padding_mask(problem: Problem) -> Problem:
     if (mask := problem.mask) is None:
         return problem
-    checks.mask("attn_mask", mask, problem.query, problem.key)
     if (mask.dim() > 1 and mask.shape[-2] != 1) or needs_grad([mask]):
         raise ArgumentError(
             "across ranks a mask can only be key padding, (..., 1, keys) with no gradient, "

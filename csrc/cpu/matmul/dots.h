@@ -30,25 +30,29 @@ void row_dots(const Matrix a, const Matrix b, T* out) {
   }
 }
 
-// c[i][j] = a[i] . b[j]. Rows hold zeros from `size.depth` to the end of their last vector.
-template <class T, int kCols = std::min(4, kLanes<T> / 2)>
-void dots(Rows<T> a, Rows<T> b, Extent size, Rows<T> c, Lookahead& lookahead) {
+// c[i][j] = a[i] . b[j]. The rows of b hold zeros from `size.depth` to the end of their last
+// vector.
+template <class T, int kCols = std::min(4, kLanes<T> / 2), class Stored>
+void dots(Rows<Stored> a, Rows<T> b, Extent size, Rows<T> c, Lookahead& lookahead) {
   constexpr int kRows = std::min(8, kLanes<T> / kCols);
   Index j = 0;
   for (; j + kCols <= size.cols; j += kCols) {
     for (Index i = 0; i < size.rows; i += kRows) {
       // These products are bound by memory, so they fetch for the next one too.
-      lookahead.advance(2 * kRows * size.depth * sizeof(T));
-      const T* left[kRows];
+      lookahead.advance(2 * kRows * size.depth * sizeof(Stored));
+      const Stored* left[kRows];
       FLASH_UNROLL for (int r = 0; r < kRows; ++r) left[r] = a[std::min(i + r, size.rows - 1)];
       Vec<T> sums[kLanes<T>] = {};
-      for (Index d = 0; d < size.depth; d += kLanes<T>) {
+      const auto add = [&](Index d, Index count) __attribute__((always_inline)) {
         FLASH_UNROLL for (int r = 0; r < kRows; ++r) {
-          const Vec<T> row = load(left[r] + d);
+          const Vec<T> row = load_as<T>(left[r] + d, count);
           FLASH_UNROLL for (int k = 0; k < kCols; ++k) sums[r * kCols + k] +=
               row * load(b[j + k] + d);
         }
-      }
+      };
+      Index d = 0;
+      for (; d + kLanes<T> <= size.depth; d += kLanes<T>) add(d, kLanes<T>);
+      if (d < size.depth) add(d, size.depth - d);
       T results[kLanes<T>];
       store(results, sum_each<T>(sums));
       for (int r = 0; r < std::min<Index>(kRows, size.rows - i); ++r) {

@@ -1,40 +1,59 @@
 // Prefetching, spread through the products so that memory is read while arithmetic goes on.
 #pragma once
 
+#include "cpu/simd/vector.h"
+
 namespace flash::cpu {
 namespace {
 
-// The blocks that a worker will need next.
+// The blocks that a worker will need next. The last to be added is fetched first.
 class Lookahead {
  public:
-  void clear() { current_ = count_ = 0; }
+  // `reuse` is how many multiply-adds each element takes part in. The fewer, the faster the pace.
+  explicit Lookahead(Index reuse) : interval_(24 * std::min<Index>(reuse, 128)) {}
+
+  Index size() const { return count_; }
+  // Forgets all but the first `kept` blocks.
+  void clear(Index kept = 0) { count_ = std::min(count_, kept); }
 
   void add(const Matrix& block) {
     if (block.col_stride != 1 || block.rows <= 0 || count_ == std::ssize(blocks_)) return;
     const Index size = size_of(block.dtype);
-    blocks_[count_++] = {block.data, block.rows, block.cols * size, block.row_stride * size};
+    const Index rows = block.row_stride == block.cols ? 1 : block.rows;
+    blocks_[count_++] = {block.data, rows, (rows == 1 ? block.rows : 1) * block.cols * size,
+                         block.row_stride * size, 0};
   }
 
-  // Asks for about this many more bytes, in whole rows, into the second-level cache.
-  FLASH_INLINE void advance(Index bytes) {
-    while (bytes > 0 && current_ < count_) {
-      Pending& block = blocks_[current_];
-      for (Index at = 0; at < block.row_bytes; at += kCacheLine)
-        __builtin_prefetch(block.row + at, 0, 2);
-      bytes -= block.row_bytes + 1;
-      block.row += block.stride;
-      current_ += --block.rows == 0;
+  // The multiply-adds to do between steps. A burst of steps would stall on the cache's miss queue.
+  Index interval() const { return count_ > 0 ? interval_ : INT32_MAX; }
+
+  // Asks for the next few lines, into the second-level cache.
+  FLASH_INLINE void step() {
+    if (count_ == 0) return;
+    Pending& block = blocks_[count_ - 1];
+    FLASH_UNROLL for (Index at = 0; at < kStepBytes; at += kCacheLine) {
+      __builtin_prefetch(block.row + std::min(block.done + at, block.row_bytes - 1), 0, 2);
     }
+    if ((block.done += kStepBytes) < block.row_bytes) return;
+    block.row += block.stride;
+    block.done = 0;
+    count_ -= --block.rows == 0;
+  }
+
+  FLASH_INLINE void advance(Index bytes) {
+    for (; bytes > 0 && count_ > 0; bytes -= kStepBytes) step();
   }
 
  private:
+  static constexpr Index kStepBytes = 4 * kCacheLine;
+
   struct Pending {
     const char* row;
-    Index rows, row_bytes, stride;
+    Index rows, row_bytes, stride, done;
   };
 
-  std::array<Pending, 10> blocks_;
-  Index current_ = 0, count_ = 0;
+  std::array<Pending, 12> blocks_;
+  Index count_ = 0, interval_;
 };
 
 }  // namespace

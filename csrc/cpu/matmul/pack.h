@@ -6,7 +6,7 @@
 namespace flash::cpu {
 namespace {
 
-// Rows of the compute type, each readable in whole vectors.
+// Rows, usually of the compute type, each readable in whole vectors.
 template <class T>
 struct Rows {
   T* data = nullptr;
@@ -44,7 +44,7 @@ class RowBuffer : public Rows<T> {
 // Converts `from` into `to`, and zeroes the rest of each row's last vector.
 template <class T>
 void copy_rows(const Matrix& from, Rows<T> to) {
-  with_number_type<T>(from.dtype, [from, to]<class Stored>() {
+  with_number_type<T>(from.dtype, [=]<class Stored>() {
     for (Index i = 0; i < from.rows; ++i) {
       const Stored* row = from.row<Stored>(i);
       for (Index j = 0; j < from.cols; j += kLanes<T>) {
@@ -52,19 +52,6 @@ void copy_rows(const Matrix& from, Rows<T> to) {
       }
     }
   });
-}
-
-// The rows of `block` for a product: where they lie if that serves, or else copied into `buffer`.
-// Rows that lie far apart evict each other from the cache, so they are copied if `reused`.
-template <class T>
-Rows<T> stage(const Matrix& block, Rows<T> buffer, bool reused) {
-  const bool readable =
-      block.dtype == kDTypeOf<T> && block.col_stride == 1 && block.cols % kLanes<T> == 0;
-  if (readable && (!reused || block.row_stride == buffer.stride)) {
-    return {block.row<T>(0), block.row_stride};
-  }
-  copy_rows(block, buffer);
-  return buffer;
 }
 
 // Calls `sink(j, i, v)`, where v holds column j of `from` from row i on, and zeros past its end.

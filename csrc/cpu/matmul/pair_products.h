@@ -65,7 +65,7 @@ class PairProducts {
     Block(Index capacity, Index width)
         : column_buffer_(capacity, ceil_div(width, 2)), row_pairs_(capacity / 2, width) {}
 
-    void stage(const Matrix& rows, Use use, bool) {
+    void stage(const Matrix& rows, Use use, Index) {
       if (use & kForScores) column_pairs_ = pair_columns(rows, column_buffer_);
       for (Index i = 0; use & kForSums && i < rows.rows; i += 2) {
         for (Index j = 0; j < rows.cols; j += kSide) {
@@ -105,7 +105,9 @@ class PairProducts {
     RowBuffer<float> buffer_;
   };
 
-  explicit PairProducts(BlockSize block) : pairs_(block.keys, std::min(block.queries, kPanel)) {}
+  explicit PairProducts(BlockSize block)
+      : lookahead(std::min(block.queries, block.keys)),
+        pairs_(block.keys, std::min(block.queries, kPanel)) {}
 
   void scores(const Block& keys, Range down, const QueryBlock& queries, Range across,
               Rows<float> tile) {

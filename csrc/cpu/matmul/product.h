@@ -7,11 +7,16 @@
 namespace flash::cpu {
 namespace {
 
+// Whether a register tile reads several cache lines of each row of the right factor.
+constexpr bool kHasWideTiles = kTileVectors * kVectorBytes > kCacheLine;
+
 // The left factor. Its elements are broadcast one at a time, so any strides do.
 template <class T>
 struct Scalars {
   const T* data;
   Index row_stride, depth_stride;
+
+  Scalars from(Index row) const { return {data + row * row_stride, row_stride, depth_stride}; }
 };
 
 template <class T>
@@ -59,19 +64,34 @@ struct PlainArithmetic {
   }
 };
 
+// Moves to the next row, opaquely. GCC would otherwise work out and spill each vector's address.
+template <class T>
+FLASH_INLINE void step(Rows<T>& rows) {
+  rows.data += rows.stride;
+  asm("" : "+r"(rows.data));
+}
+
+constexpr int kDepthUnroll = kHasWideTiles ? 2 : 4;
+
 // Each tile sums from zero and then meets the destination, so a long sum rounds in blocks.
-template <class T, class Arithmetic, int kRows, int kVectors>
-FLASH_INLINE void register_tile(Scalars<T> a, Rows<T> b, Index depth, Into<T> c) {
+template <class T, class Arithmetic, int kRows, int kVectors, class Right>
+FLASH_INLINE void register_tile(Scalars<T> a, Rows<Right> b, Index depth, Into<T> c,
+                                Lookahead& lookahead) {
   Vec<T> sums[kRows][kVectors] = {};
-  FLASH_PRAGMA(GCC unroll 2)
-  for (Index d = 0; d < depth; ++d, a.data += a.depth_stride, b.data += b.stride) {
-    Vec<T> right[kVectors];
-    FLASH_UNROLL for (int v = 0; v < kVectors; ++v) right[v] = load(b.data + v * kLanes<T>);
-    FLASH_UNROLL for (int r = 0; r < kRows; ++r) {
-      const T left = a.data[r * a.row_stride];
-      FLASH_UNROLL for (int v = 0; v < kVectors; ++v) {
-        sums[r][v] = Arithmetic::multiply_add(sums[r][v], left, right[v]);
+  const Index stretch = std::max<Index>(2, lookahead.interval() / (kRows * kVectors * kLanes<T>));
+  for (; depth > 0; depth -= stretch) {
+    lookahead.step();
+    FLASH_PRAGMA(GCC unroll kDepthUnroll) for (Index d = std::min(depth, stretch); d > 0; --d) {
+      Vec<T> right[kVectors];
+      FLASH_UNROLL for (int v = 0; v < kVectors; ++v) right[v] = load_as<T>(b.data + v * kLanes<T>);
+      FLASH_UNROLL for (int r = 0; r < kRows; ++r) {
+        const T left = a.data[r * a.row_stride];
+        FLASH_UNROLL for (int v = 0; v < kVectors; ++v) {
+          sums[r][v] = Arithmetic::multiply_add(sums[r][v], left, right[v]);
+        }
       }
+      a.data += a.depth_stride;
+      b.data += b.stride;
     }
   }
   if constexpr (Arithmetic::kScalesProducts) {
@@ -79,45 +99,58 @@ FLASH_INLINE void register_tile(Scalars<T> a, Rows<T> b, Index depth, Into<T> c)
       FLASH_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] *= c.factors[r * c.factor_step];
     }
   }
-  if (c.addend.data) {
-    FLASH_UNROLL for (int r = 0; r < kRows; ++r) {
-      const T decay = c.decay ? c.decay[r] : 1;
+  if (c.addend.data && c.decay) {
+    FLASH_UNROLL for (int r = 0; r < kRows; ++r, step(c.addend)) {
       FLASH_UNROLL for (int v = 0; v < kVectors; ++v) {
-        sums[r][v] += decay * load(c.addend[r] + v * kLanes<T>);
+        sums[r][v] += c.decay[r] * load(c.addend.data + v * kLanes<T>);
       }
     }
+  } else if (c.addend.data) {  // some cores have adders beside their multipliers
+    FLASH_UNROLL for (int r = 0; r < kRows; ++r, step(c.addend)) {
+      FLASH_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] +=
+          load(c.addend.data + v * kLanes<T>);
+    }
   }
-  FLASH_UNROLL for (int r = 0; r < kRows; ++r) {
-    FLASH_UNROLL for (int v = 0; v < kVectors; ++v) store(c.rows[r] + v * kLanes<T>, sums[r][v]);
+  FLASH_UNROLL for (int r = 0; r < kRows; ++r, step(c.rows)) {
+    FLASH_UNROLL for (int v = 0; v < kVectors; ++v) store(c.rows.data + v * kLanes<T>, sums[r][v]);
   }
 }
 
-// A column of tiles: the tallest that fit the registers, then one lower tile for the rest.
-template <class T, class Arithmetic, int kVectors,
-          int kRows = std::min(8, kTileAccumulators / kVectors)>
-[[gnu::noinline]] void tile_column(Scalars<T> a, Rows<T> b, Index rows, Index depth, Into<T> c,
-                                   Lookahead& lookahead) {
-  for (; rows >= kRows; rows -= kRows) {
-    // A byte per vector multiply-add is well within what memory delivers.
-    lookahead.advance(depth * kRows * kVectors);
-    register_tile<T, Arithmetic, kRows, kVectors>(a, b, depth, c);
-    a.data += kRows * a.row_stride;
-    c = c.from(kRows, 0);
+// A column of `count` tiles.
+template <class T, class Arithmetic, int kRows, int kVectors, class Right>
+[[gnu::noinline]] void tile_column(const Scalars<T>& left, Rows<Right> b, Index count, Index depth,
+                                   const Into<T>& into, Lookahead& lookahead) {
+  Scalars<T> a = left;
+  Into<T> c = into;
+  for (; count > 0; --count, a = a.from(kRows), c = c.from(kRows, 0)) {
+    register_tile<T, Arithmetic, kRows, kVectors>(a, b, depth, c, lookahead);
   }
-  if constexpr (kRows > 1) {
-    if (rows > 0) tile_column<T, Arithmetic, kVectors, kRows - 1>(a, b, rows, depth, c, lookahead);
-  }
+}
+
+// The tallest tiles that fit the registers, and then one lower tile for the rest.
+template <class T, class Arithmetic, int kVectors, class Right>
+FLASH_INLINE void cover_column(Scalars<T> a, Rows<Right> b, Index rows, Index depth, Into<T> c,
+                               Lookahead& lookahead) {
+  constexpr int kTallest = std::min(8, kTileAccumulators / kVectors);
+  static constexpr auto kByHeight = []<int... kRows>(std::integer_sequence<int, kRows...>) {
+    return std::array{tile_column<T, Arithmetic, kRows + 1, kVectors, Right>...};
+  }(std::make_integer_sequence<int, kTallest>{});
+  const Index rest = rows % kTallest, done = rows - rest;
+  if (done > 0) kByHeight.back()(a, b, done / kTallest, depth, c, lookahead);
+  if (rest > 0) kByHeight[rest - 1](a.from(done), b, 1, depth, c.from(done, 0), lookahead);
 }
 
 // c = a * b, with `size.cols` rounded up to whole vectors. An element's value does not depend on
 // its place in a tile, which lets the backward reproduce the forward's scores bit for bit.
-template <class T, class Arithmetic = PlainArithmetic, int kVectors = kTileVectors>
-void product(Scalars<T> a, Rows<T> b, Extent size, Into<T> c, Lookahead& lookahead) {
+// The elements of b may be of a half type.
+template <class T, class Arithmetic = PlainArithmetic, int kVectors = kTileVectors, class Right>
+FLASH_INLINE void product(Scalars<T> a, Rows<Right> b, Extent size, Into<T> c,
+                          Lookahead& lookahead) {
   Index vectors = ceil_div(size.cols, kLanes<T>);
   // A last column of one vector would be bound by loads: 5 splits into 3 and 2.
   const auto strands_one = [&] { return kVectors > 3 && vectors == kVectors + 1; };
   for (; vectors >= kVectors && !strands_one(); vectors -= kVectors) {
-    tile_column<T, Arithmetic, kVectors>(a, b, size.rows, size.depth, c, lookahead);
+    cover_column<T, Arithmetic, kVectors>(a, b, size.rows, size.depth, c, lookahead);
     b.data += kVectors * kLanes<T>;
     c = c.from(0, kVectors * kLanes<T>);
   }

@@ -31,6 +31,9 @@ class Panels {
 
 template <class Real>
 class WideProducts {
+  // With so few queries, their lanes would be mostly empty, and scores are dot products instead.
+  static constexpr Index kFew = kLanes<Real> / 2;
+
  public:
   using T = Real;
   using Unit = PlainArithmetic;  // of which each thread holds one while it works
@@ -39,21 +42,41 @@ class WideProducts {
   class Block {
    public:
     Block(Index capacity, Index width) : buffer_(capacity, width) {}
-    void stage(const Matrix& rows, Use, bool reused) {
-      rows_ = cpu::stage<T>(rows, buffer_, reused);
+
+    // `partners` is how many rows of the other factor will meet these.
+    void stage(const Matrix& rows, Use use, Index partners) {
+      rows_ = rows;
+      if (serves_in_place(rows, use, partners)) return;
+      copy_rows<T>(rows, buffer_);
+      rows_ = buffer_.matrix(rows.rows, rows.cols);
     }
 
    private:
     friend WideProducts;
+
+    bool serves_in_place(const Matrix& rows, Use use, Index partners) const {
+      if (rows.col_stride != 1 || (use & kForSums && rows.cols % kLanes<T> != 0)) return false;
+      if (rows.dtype != kDTypeOf<T>) return partners <= kFew;
+      // Rows that lie far apart evict each other. So do those of which a narrow tile reads one
+      // cache line, unless they are as far apart as the buffer's.
+      const bool lines = kHasWideTiles || use == kForScores;
+      return partners <= kCell || rows.row_stride == (lines ? rows.cols : buffer_.stride);
+    }
+
+    // Calls `body` with the rows from `first` on, in the type that they have.
+    template <class Body>
+    FLASH_INLINE void with_rows(Index first, Body body) const {
+      with_number_type<T>(rows_.dtype, [&]<class Stored>() {
+        body(Rows<Stored>{rows_.row<Stored>(first), rows_.row_stride});
+      });
+    }
+
     RowBuffer<T> buffer_;
-    Rows<T> rows_;
+    Matrix rows_;
   };
 
   // Queries, or the result's gradient, as the other factor of a tile of scores.
   class QueryBlock {
-    // With so few queries, their lanes would be mostly empty, and scores are dot products instead.
-    static constexpr Index kFew = kLanes<T> / 2;
-
    public:
     QueryBlock(Index capacity, Index width)
         : width_(width), panels_(capacity, width), few_(kFew, width) {}
@@ -63,7 +86,11 @@ class WideProducts {
       has_few_ = sequence_length <= kFew;
       if (has_few_) {
         copy_rows<T>(rows, few_);
-        return write_rows<T>(few_.matrix(rows.rows, width_), few_, Uniform<T>{factor});
+        for (Index i = 0; i < rows.rows; ++i) {
+          for (Index j = 0; j < width_; j += kLanes<T>)
+            store(few_[i] + j, load(few_[i] + j) * factor);
+        }
+        return;
       }
       for (Index i = 0; i < rows.rows; i += kPanel) {
         copy_transposed<T>(rows.block(Range{0, rows.rows}.piece(i, kPanel)), factor,
@@ -79,7 +106,7 @@ class WideProducts {
     RowBuffer<T> few_;
   };
 
-  explicit WideProducts(BlockSize) {}
+  explicit WideProducts(BlockSize block) : lookahead(std::min(block.queries, block.keys)) {}
 
   // In these three, the ranges count from the first rows of the blocks.
 
@@ -87,26 +114,33 @@ class WideProducts {
   void scores(const Block& keys, Range down, const QueryBlock& queries, Range across,
               Rows<T> tile) {
     const Extent size{down.size(), across.size(), queries.width_};
-    const Rows<T> rows = keys.rows_.from(down.begin);
-    if (queries.has_few_) return dots<T>(rows, queries.few_, size, tile, lookahead);
+    if (queries.has_few_) {
+      return keys.with_rows(down.begin,
+                            [&](auto rows) { dots<T>(rows, queries.few_, size, tile, lookahead); });
+    }
+    const Rows<T> rows{keys.rows_.template row<T>(down.begin), keys.rows_.row_stride};
     product(as_is(rows), queries.panels_.from(across.begin), size, overwrite(tile), lookahead);
   }
 
   // out[i] += sum of tile[j][i] * keys[j]. `are_weights` says that the tile is not negative.
   void sum_over_keys(Rows<T> tile, Index queries, const Block& keys, Range down, Index width,
                      Into<T> out, bool /*are_weights*/) {
-    product(transposed(tile), keys.rows_.from(down.begin), {queries, width, down.size()}, out,
-            lookahead);
+    sum(transposed(tile), keys, down.begin, {queries, width, down.size()}, out);
   }
 
   // out[j] += sum of tile[j][i] * queries[i]
   void sum_over_queries(Rows<T> tile, Index keys, const Block& queries, Range across, Index width,
                         Into<T> out) {
-    product(as_is(tile), queries.rows_.from(across.begin), {keys, width, across.size()}, out,
-            lookahead);
+    sum(as_is(tile), queries, across.begin, {keys, width, across.size()}, out);
   }
 
   Lookahead lookahead;
+
+ private:
+  void sum(const Scalars<T>& tile, const Block& block, Index first, const Extent& size,
+           const Into<T>& out) {
+    block.with_rows(first, [&](auto rows) { product(tile, rows, size, out, lookahead); });
+  }
 };
 
 }  // namespace

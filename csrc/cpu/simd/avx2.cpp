@@ -3,17 +3,13 @@
 
 FLASH_TARGET_BEGIN("avx2,fma,f16c")
 
+#define FLASH_VECTOR_BYTES 32
+#include "cpu/simd/types.h"
+
 namespace flash::cpu {
 namespace {
 
-constexpr int kVectorBytes = 32;
 constexpr int kTileVectors = 2, kTileAccumulators = 12;
-
-using Floats = Pack<float, 8>;
-using Doubles = Pack<double, 4>;
-using Shorts = Pack<std::uint16_t, 8>;
-using Words = Pack<std::uint32_t, 8>;
-using Bytes = Pack<std::uint8_t, 8>;
 
 FLASH_INLINE Floats maximum(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 FLASH_INLINE Doubles maximum(Doubles a, Doubles b) { return _mm256_max_pd(a, b); }

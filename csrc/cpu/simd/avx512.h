@@ -1,17 +1,13 @@
 // The primitives that avx512.cpp and avx512_bf16.cpp share.
 #pragma once
 
+#define FLASH_VECTOR_BYTES 64
+#include "cpu/simd/types.h"
+
 namespace flash::cpu {
 namespace {
 
-constexpr int kVectorBytes = 64;
 constexpr int kTileVectors = 4, kTileAccumulators = 24;
-
-using Floats = Pack<float, 16>;
-using Doubles = Pack<double, 8>;
-using Shorts = Pack<std::uint16_t, 16>;
-using Words = Pack<std::uint32_t, 16>;
-using Bytes = Pack<std::uint8_t, 16>;
 
 // The zero-masking forms, because GCC 12 warns of the plain ones' undefined operand.
 constexpr __mmask16 kAll = 0xFFFF;
@@ -35,6 +31,13 @@ FLASH_INLINE Floats fraction_of(Floats y) {
 }
 FLASH_INLINE Floats scale_by_rounded(Floats x, Floats y) {
   return _mm512_maskz_scalef_ps(kAll, x, _mm512_maskz_roundscale_ps(kAll, y, _MM_FROUND_NO_EXC));
+}
+
+FLASH_INLINE Doubles fraction_of(Doubles y) {
+  return _mm512_maskz_reduce_pd(0xFF, y, _MM_FROUND_NO_EXC);
+}
+FLASH_INLINE Doubles scale_by_rounded(Doubles x, Doubles y) {
+  return _mm512_maskz_scalef_pd(0xFF, x, _mm512_maskz_roundscale_pd(0xFF, y, _MM_FROUND_NO_EXC));
 }
 
 constexpr int kSmallestMaskedElement = 1;

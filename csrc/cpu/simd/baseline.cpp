@@ -1,16 +1,14 @@
 // Generic vectors alone, for any processor that the compiler knows.
 #include "cpu/simd/prelude.h"
 
+#define FLASH_VECTOR_BYTES 16
+#include "cpu/simd/types.h"
+
 namespace flash::cpu {
 namespace {
 
-constexpr int kVectorBytes = 16;
 constexpr int kTileVectors = 2, kTileAccumulators = 10;
 constexpr int kSmallestMaskedElement = 16;  // none
-
-using Floats = Pack<float, 4>;
-using Shorts = Pack<std::uint16_t, 4>;
-using Words = Pack<std::uint32_t, 4>;
 
 template <class V>
 FLASH_INLINE V maximum(V a, V b) {

@@ -42,21 +42,26 @@ struct SplitExponent {
   }
 };
 
+// 2^f for |f| <= 1/2.
+template <class T>
+FLASH_INLINE Vec<T> exp2_fraction(Vec<T> f) {
+  if constexpr (std::is_same_v<T, float>) {
+    return polynomial(f, kExp2Float) * f + 1;
+  } else {
+    return polynomial(f, kExp2Double) * f + 1;
+  }
+}
+
 // e^x for x <= 0.
 template <class T>
 FLASH_INLINE Vec<T> exp_nonpositive(Vec<T> x) {
+  const Vec<T> y = x * std::numbers::log2e_v<T>;
 #ifdef FLASH_SCALES_BY_POWERS
-  if constexpr (std::is_same_v<T, float>) {
-    const Floats y = x * std::numbers::log2e_v<T>, fraction = fraction_of(y);
-    return scale_by_rounded(polynomial(fraction, kExp2Float) * fraction + 1, y);
-  }
+  return scale_by_rounded(exp2_fraction<T>(fraction_of(y)), y);
+#else
+  const SplitExponent<T> split(y);
+  return exp2_fraction<T>(split.fraction) * split.power;
 #endif
-  const SplitExponent<T> y(x * std::numbers::log2e_v<T>);
-  if constexpr (std::is_same_v<T, float>) {
-    return (polynomial(y.fraction, kExp2Float) * y.fraction + 1) * y.power;
-  } else {
-    return (polynomial(y.fraction, kExp2Double) * y.fraction + 1) * y.power;
-  }
 }
 
 // Through m = e^(-2|x|) - 1, so that small arguments lose no digits: tanh |x| = -m / (2 + m).

@@ -1,19 +1,15 @@
 #if defined(__aarch64__)
 #include "cpu/simd/prelude.h"
 
+#define FLASH_VECTOR_BYTES 16
+#include "cpu/simd/types.h"
+
 namespace flash::cpu {
 namespace {
 
 // NEON loads no broadcast inside a multiply-add, so each row of a tile takes a register for it.
-constexpr int kVectorBytes = 16;
 constexpr int kTileVectors = 4, kTileAccumulators = 20;
 constexpr int kSmallestMaskedElement = 16;  // none
-
-using Floats = Pack<float, 4>;
-using Doubles = Pack<double, 2>;
-using Shorts = Pack<std::uint16_t, 4>;
-using Words = Pack<std::uint32_t, 4>;
-using Bytes = Pack<std::uint8_t, 4>;
 
 FLASH_INLINE Floats maximum(Floats a, Floats b) {
   return Floats(vmaxq_f32(float32x4_t(a), float32x4_t(b)));

@@ -24,6 +24,7 @@
 #include <arm_neon.h>
 #endif
 
+#include "core/pack.h"
 #include "cpu/kernels.h"
 #include "cpu/schedule.h"
 #include "cpu/scratch.h"
@@ -42,14 +43,6 @@
 #define FLASH_UNROLL FLASH_PRAGMA(GCC unroll 32)
 
 namespace flash::cpu {
-
-// The compiler's generic vector, which has the arithmetic operators on every target.
-template <class T, int kSize>
-struct VectorOf {
-  typedef T type __attribute__((vector_size(kSize * sizeof(T))));
-};
-template <class T, int kSize>
-using Pack = typename VectorOf<T, kSize>::type;
 
 // While one lives, results too small for a normal number are zero. The weights of a peaked softmax
 // underflow all the time, and each such result costs an x86 core over a hundred cycles.

@@ -1,7 +1,7 @@
 // Vector operations that are the same on every instruction set.
 //
 // An instruction set's file defines, ahead of this header:
-//   kVectorBytes                     the width of a register
+//   FLASH_VECTOR_BYTES               the width of a register, ahead of types.h
 //   kTileVectors, kTileAccumulators  the width and the area of the register tile, in registers
 //   maximum(a, b)                    lane by lane; NaN where b is NaN
 //   widen, narrow                    between 8- or 16-bit and 32-bit unsigned lanes
@@ -12,11 +12,6 @@
 
 namespace flash::cpu {
 namespace {
-
-template <class T>
-constexpr int kLanes = kVectorBytes / sizeof(T);
-template <class T>
-using Vec = Pack<T, kLanes<T>>;
 
 template <class T>
 constexpr T kInfinity = std::numeric_limits<T>::infinity();

@@ -11,7 +11,7 @@
 
 groupshared real4 streamedStatistics[SIDE];
 
-// x is the maximum, y the inverse sum, and z delta.
+// x is the maximum, y the inverse sum, z delta, and w the logsumexp's gradient.
 real4 statisticsOf(uint head, int query) {
   return ((real4*)args.statistics)[int64_t(head) * args.queries + min(query, args.queries - 1)];
 }
@@ -100,7 +100,10 @@ void main(uint3 id : SV_GroupID) {
         const real excess = scores[i] - row.x;  // which rounding must not make positive
         const real weight = scores[i] == -INFINITY ? real(0) : exponential(excess > 0 ? real(0) : excess) * row.y;
         weights.quads[k][i] = weight;
-        scoreGrads.quads[k][i] = scores[i] == -INFINITY ? real(0) : weight * (scoreGrads.quads[k][i] * gain - row.z);
+        // Where one key has all the weight, the difference is only rounding.
+        const real difference = scoreGrads.quads[k][i] * gain - row.z;
+        const real grad = weight == 1 && abs(difference) < INFINITY ? row.w : weight * difference;
+        scoreGrads.quads[k][i] = scores[i] == -INFINITY ? real(0) : grad;
       }
       if (ROLE == kMaskGradient) maskGrad.quads[k] += scoreGrads.quads[k];
       if (softcap != 0) scoreGrads.quads[k] *= 1 - (capped / softcap) * (capped / softcap);

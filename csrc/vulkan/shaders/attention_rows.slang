@@ -47,7 +47,7 @@ void prepareBackward(uint head, int row, uint thread, bool isRow) {
   if (args.sinks.address != 0) {
     sinkGrad = -delta * inverse * exponential(matrixOf(args.sinks, head, args.queries, 1, kReal).get(row, 0) - maximum);
   }
-  ((real4*)args.statistics)[int64_t(head) * args.queries + row] = real4(maximum, inverse, delta, 0);
+  ((real4*)args.statistics)[int64_t(head) * args.queries + row] = real4(maximum, inverse, delta, lseGrad);
   if (args.targets[0].address != 0) matrixOf(args.targets[0], head, args.queries, 1, kReal).set(row, 0, sinkGrad);
   if (args.targets[1].address != 0) matrixOf(args.targets[1], head, args.queries, 1, kReal).set(row, 0, lseGrad - sinkGrad);
 }
