@@ -11,6 +11,7 @@ from flash_ext.derivatives import below_autograd, differentiate, needs_grad
 from flash_ext.problem import DIFFERENTIABLE, FIELDS, TENSORS, Problem, gradient_names
 
 _GRADIENTS = len(DIFFERENTIABLE)
+_NONE_WANTED = (False, False, False)
 _DEFAULTS = (None, None, None, *Problem._field_defaults.values(), False, True)
 _BACKWARD_TENSORS = (*Problem._fields, "out", "state", "out_grad", "lse_grad")
 
@@ -45,13 +46,16 @@ class FlashAttention(torch.autograd.Function):
     def backward(  # type: ignore[override]
         ctx: Any, out_grad: Tensor | None, lse_grad: Tensor | None = None, _: None = None
     ) -> tuple[Tensor | None, ...]:
-        *tensors, out, state = ctx.saved_tensors
+        saved, needed = ctx.saved_tensors, ctx.needs_input_grad
         if out_grad is None:
-            out_grad = out.new_zeros(()).expand_as(out)
-        needed = ctx.needs_input_grad
-        wanted = (*needed, False, False, False)[3:_GRADIENTS]
-        grads = _attention_backward(*tensors, *ctx.options, out, state, out_grad, lse_grad, *wanted)
-        return tuple([grads[i] if need else None for i, need in enumerate(needed)])
+            out_grad = saved[-2].new_zeros(()).expand_as(saved[-2])
+        wanted = (needed + _NONE_WANTED)[3:_GRADIENTS]
+        arguments = saved[:-2] + ctx.options + saved[-2:] + (out_grad, lse_grad) + wanted
+        query, key, value, *biases = _attention_backward(*arguments)
+        if True not in wanted:
+            return (query, key, value) + (None,) * (len(needed) - 3)
+        biases = [grad if want else None for grad, want in zip(biases, wanted, strict=True)]
+        return (query, key, value, *biases, *(None,) * len(needed))[: len(needed)]
 
 
 class FlashAttentionBackward(torch.autograd.Function):

@@ -51,7 +51,7 @@ class Backward : public Worker<Products> {
  public:
   Backward(const Problem& problem, const Gradients& gradients, BackwardSchedule& schedule,
            const ChainedSum<T>& key_sum, const ChainedSum<T>& value_sum)
-      : Base(problem, schedule.block()),
+      : Base(problem, schedule),
         gradients_(gradients),
         schedule_(schedule),
         key_sum_(key_sum),
@@ -112,7 +112,7 @@ class Backward : public Worker<Products> {
     const Range queries = this->queries_of(tile), keys = this->keys_of(tile);
     const Index i = queries.begin, key_width = problem_.key_width(),
                 value_width = problem_.value_width();
-    this->compute_scores(tile, cap_slopes_);
+    this->compute_scores(tile, scores_, cap_slopes_);
     products_.scores(values_, keys, out_grads_, queries, score_grads_);
     dropout_.with_policy(tile, [&](auto keep) {
       softmax_gradient<T>(tile, scores_, score_grads_, &max_[i], &inverse_sum_[i], &delta_[i],

@@ -40,13 +40,12 @@ template <class Products>
 class Forward : public Worker<Products> {
   using T = typename Products::T;
   using Base = Worker<Products>;
-  using Base::problem_, Base::block_, Base::products_, Base::dropout_, Base::scores_, Base::keys_,
-      Base::values_;
+  using Base::problem_, Base::block_, Base::products_, Base::dropout_, Base::keys_, Base::values_;
 
  public:
   // `splits` has room for every task's sums if the keys are split.
   Forward(const Problem& problem, ForwardSchedule& schedule, const RunningBuffer<T>& splits)
-      : Base(problem, schedule.block()),
+      : Base(problem, schedule),
         schedule_(schedule),
         splits_(splits),
         own_(schedule.splits() == 1, problem, block_) {}
@@ -77,13 +76,14 @@ class Forward : public Worker<Products> {
       this->look_ahead(keys, [&] { prefetch_beyond(task, index + 1); });
       for (const Tile& tile : tiles) {
         const Index i = tile.queries.begin - task.queries.begin;
-        this->compute_scores(tile);
+        const Rows<T> scores = this->tightest_rows(tile);
+        this->compute_scores(tile, scores);
         alignas(kCacheLine) T decay[kPanel];
         dropout_.with_policy(tile, [&](auto keep) {
-          online_softmax<T>(tile, scores_, running.max + i, running.sum + i, decay, keep);
+          online_softmax<T>(tile, scores, running.max + i, running.sum + i, decay, keep);
         });
         // O = decay * O + P V
-        products_.sum_over_keys(scores_, tile.queries.size(), values_, this->keys_of(tile),
+        products_.sum_over_keys(scores, tile.queries.size(), values_, this->keys_of(tile),
                                 problem_.value_width(), out.at(this->queries_of(tile), decay),
                                 true);
       }

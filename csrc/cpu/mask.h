@@ -55,8 +55,14 @@ void apply_band(const Band& band, const Tile& tile, Rows<T> scores) {
   }
 }
 
+inline bool is_all_visible(const Band& band, const Tile& tile) {
+  return std::ranges::all_of(tile.masked, &Range::empty) &&
+         band.seen_by_all(tile.queries).clipped(tile.keys) == tile.keys;
+}
+
 template <class T>
 void apply_masks(const Problem& problem, const Task& task, const Tile& tile, Rows<T> scores) {
+  if (is_all_visible(task.sequence->band, tile)) return;
   for (int m = 0; m < kMasks; ++m) {
     const Range keys = tile.masked[m];
     if (keys.empty()) continue;

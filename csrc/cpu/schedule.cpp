@@ -14,6 +14,9 @@ constexpr Index kLargestBlock = 1024;
 // Several tasks per worker even out the load.
 constexpr Index kTasksPerWorker = 8;
 
+// What a core can count on keeping in its second-level cache.
+constexpr Index kCachedBytes = 256 << 10;
+
 // The smallest multiple of `step` that cuts `length` into as few blocks as `limit` does.
 Index even_block(Index length, Index limit, Index step) {
   return round_up(ceil_div(length, ceil_div(length, limit)), step);
@@ -97,6 +100,15 @@ Schedule::Schedule(const Problem& problem, const Threads& threads, Index keys_pe
   }
 }
 
+bool Schedule::fits_in_cache() const {
+  double bytes = 0;
+  for (const Operand* operand : {&problem_.query, &problem_.key, &problem_.value}) {
+    const Matrix& slice = operand->layout();
+    bytes += 1.0 * operand->slices() * slice.rows * slice.cols * size_of(slice.dtype);
+  }
+  return bytes <= 4 * kCachedBytes * workers_;
+}
+
 Task Schedule::task_of(const Task& block, Index head) const {
   Task task{head, block.sequence, block.queries, block.keys};
   if (problem_.masks[0] || problem_.masks[1])
@@ -107,7 +119,7 @@ Task Schedule::task_of(const Task& block, Index head) const {
 ForwardSchedule::ForwardSchedule(const Problem& problem, const Threads& threads,
                                  Index keys_per_block)
     : Schedule(problem, threads, keys_per_block) {
-  constexpr Index kCachedBytes = 256 << 10, kLeastKeys = 256;
+  constexpr Index kLeastKeys = 256;
   const Index keys = blocks_[0].keys.size(), blocks = tasks();
   if (block_.queries <= kPanel && workers_ > 1 && blocks % workers_ != 0) {
     splits_ = ceil_div(kTasksPerWorker * workers_, blocks);

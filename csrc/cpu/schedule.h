@@ -22,6 +22,8 @@ class Schedule {
   int workers() const { return workers_; }
   BlockSize block() const { return block_; }
   Index tasks() const { return problem_.heads * std::ssize(blocks_) * splits_; }
+  // Whether the inputs are so small that prefetching would cost more than it is likely to gain.
+  bool fits_in_cache() const;
   // Whether any task waits for an earlier one.
   bool ordered() const { return ordered_; }
   TileClassifier classifier(const Task& task) const {

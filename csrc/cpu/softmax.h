@@ -37,15 +37,30 @@ FLASH_INLINE Vec<T> column_maximum(Rows<T> column, Index keys, Vec<T> start) {
   return maximum(maximum(chains[0], chains[1]), maximum(chains[2], chains[3]));
 }
 
+// Fills the last vector of packed rows with hidden scores, makes each vector a row, and counts
+// them.
+template <class T>
+Index as_whole_vectors(Rows<T>& scores, Index rows) {
+  const Index used = rows * scores.stride, vectors = ceil_div(used, kLanes<T>);
+  scores.stride = kLanes<T>;
+  const Vec<T> place = iota<T, kLanes<T>>() + T((vectors - 1) * kLanes<T>);
+  store(scores[vectors - 1], place < T(used) ? load(scores[vectors - 1]) : splat(-kInfinity<T>));
+  return vectors;
+}
+
 // Turns scores into exp(score - maximum), and brings each query's `max` and `sum` up to date.
-// `decay` receives the factor by which the results summed so far shrink.
+// `decay` receives the factor by which the results summed so far shrink. If the rows of `scores`
+// are packed, a query has every lane that is a `period` from its own.
 template <class T, class Keep>
 void online_softmax(const Tile& tile, Rows<T> scores, T* max, T* sum, T* decay, Keep dropout) {
-  const Index keys = tile.keys.size(), queries = tile.queries.size();
+  const Index queries = tile.queries.size(), period = scores.stride;
+  const Index keys =
+      period < kLanes<T> ? as_whole_vectors(scores, tile.keys.size()) : tile.keys.size();
   for (Index i = 0; i < queries; i += kLanes<T>) {
     const Rows<T> column = scores.from(0, i);
     const Keep keep = dropout.lanes_from(i);
-    const Vec<T> old_max = load(max + i), new_max = column_maximum(column, keys, old_max);
+    const Vec<T> old_max = iota<T, kLanes<T>>() < T(period) ? load(max + i) : splat(kNoMaximum<T>);
+    const Vec<T> new_max = fold_maximum<T>(column_maximum(column, keys, old_max), period);
     Vec<T> tile_sum{};
     FLASH_PRAGMA(GCC unroll 2) for (Index j = 0; j < keys; ++j) {
       const Vec<T> weight = exp_nonpositive<T>(load(column[j]) - new_max);
@@ -54,7 +69,7 @@ void online_softmax(const Tile& tile, Rows<T> scores, T* max, T* sum, T* decay, 
     }
     const Vec<T> shrink = exp_nonpositive<T>(old_max - new_max);
     store(max + i, new_max);
-    store(sum + i, load(sum + i) * shrink + tile_sum);
+    store(sum + i, load(sum + i) * shrink + fold_sum<T>(tile_sum, period));
     store(decay + i, shrink);
   }
 }

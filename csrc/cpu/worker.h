@@ -23,16 +23,17 @@ class Worker {
   Index scores_computed() const { return scores_computed_; }
 
  protected:
-  Worker(const Problem& problem, BlockSize block)
+  Worker(const Problem& problem, const Schedule& schedule)
       : problem_(problem),
-        block_(block),
-        products_(block),
-        dropout_(problem.dropout, block.keys),
-        scores_(block.keys, std::min(block.queries, kPanel)),
-        keys_(block.keys, problem.key_width()),
-        values_(block.keys, problem.value_width()),
-        queries_(block.queries, problem.key_width()),
-        tiles_(TileClassifier::capacity(block)) {}
+        block_(schedule.block()),
+        products_(block_),
+        dropout_(problem.dropout, block_.keys),
+        scores_(block_.keys, std::min(block_.queries, kPanel)),
+        keys_(block_.keys, problem.key_width()),
+        values_(block_.keys, problem.value_width()),
+        queries_(block_.queries, problem.key_width()),
+        tiles_(TileClassifier::capacity(block_)),
+        prefetches_(!schedule.fits_in_cache()) {}
 
   void start_task(const Task& task) {
     task_ = task;
@@ -64,6 +65,7 @@ class Worker {
   template <class Beyond>
   void look_ahead(Range keys, Beyond beyond) {
     constexpr Index kNear = 512;
+    if (!prefetches_) return;
     Lookahead& lookahead = products_.lookahead;
     if (beyond_ < 0) lookahead.clear();
     if (beyond_ < 0 && task_.keys.end - keys.begin <= kNear) {
@@ -75,7 +77,7 @@ class Worker {
   }
 
   void prefetch(const Operand& operand, const Task& task, Range rows) {
-    if (!rows.empty()) products_.lookahead.add(operand.at(task.head).block(rows));
+    if (prefetches_ && !rows.empty()) products_.lookahead.add(operand.at(task.head).block(rows));
   }
   void prefetch_keys(const Task& task, Index first) {
     for (const Operand* operand : {&problem_.key, &problem_.value})
@@ -86,16 +88,24 @@ class Worker {
   Range keys_of(const Tile& tile) const { return tile.keys.shifted(-first_key_); }
   Range queries_of(const Tile& tile) const { return tile.queries.shifted(-task_.queries.begin); }
 
-  // Leaves the tile's scaled and masked scores in `scores_`, and the soft cap's derivative in
-  // `cap_slopes` if given.
-  void compute_scores(const Tile& tile, Rows<T> cap_slopes = {}) {
-    products_.scores(keys_, keys_of(tile), queries_, queries_of(tile), scores_);
-    if (problem_.softcap) apply_softcap<T>(problem_.softcap, tile, scores_, cap_slopes);
+  // Room for a tile's scores. Those of very few queries are packed, several keys to a vector,
+  // unless something has to be applied to them key by key.
+  Rows<T> tightest_rows(const Tile& tile) const {
+    const bool packed = queries_.can_pack(tile.queries.size()) && !problem_.softcap &&
+                        !problem_.slopes && !problem_.dropout &&
+                        is_all_visible(task_.sequence->band, tile);
+    return {scores_.data, packed ? tile.queries.size() : scores_.stride};
+  }
+
+  // The tile's scaled and masked scores. `cap_slopes`, if given, gets the soft cap's derivative.
+  void compute_scores(const Tile& tile, Rows<T> scores, Rows<T> cap_slopes = {}) {
+    products_.scores(keys_, keys_of(tile), queries_, queries_of(tile), scores);
+    if (problem_.softcap) apply_softcap<T>(problem_.softcap, tile, scores, cap_slopes);
     if (problem_.slopes) {
       const Matrix slopes = problem_.slopes.at(task_.head).block(tile.queries);
-      apply_alibi<T>(slopes, task_.sequence->band, tile, scores_);
+      apply_alibi<T>(slopes, task_.sequence->band, tile, scores);
     }
-    apply_masks<T>(problem_, task_, tile, scores_);
+    apply_masks<T>(problem_, task_, tile, scores);
     scores_computed_ += tile.queries.size() * tile.keys.size();
   }
 
@@ -110,6 +120,7 @@ class Worker {
  private:
   typename Products::QueryBlock queries_;
   Scratch<Tile> tiles_;
+  bool prefetches_;
   Task task_;
   Matrix key_, value_;
   Index first_key_ = 0, beyond_ = -1, scores_computed_ = 0;

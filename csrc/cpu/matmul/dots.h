@@ -30,40 +30,55 @@ void row_dots(const Matrix a, const Matrix b, T* out) {
   }
 }
 
+// The most columns that `dots` takes in one pass.
+template <class T>
+constexpr int kDotColumns = std::min(4, kLanes<T> / 2);
+
+// Lane r * kCols + k is a[r] . b[k]. Rows of a from `rows` on repeat the last.
+template <class T, int kCols, class Stored>
+FLASH_INLINE Vec<T> dot_lanes(Rows<Stored> a, Index rows, Rows<T> b, Index depth,
+                              Lookahead& lookahead) {
+  constexpr int kRows = kLanes<T> / kCols, kTogether = std::min(4, kRows);
+  Vec<T> sums[kLanes<T>] = {};
+  FLASH_UNROLL for (int first = 0; first < kRows; first += kTogether) {
+    if (first >= rows) break;
+    // These products are bound by memory, so they fetch for the next one too.
+    lookahead.advance(2 * kTogether * depth * sizeof(Stored));
+    const auto add = [&](Index d, Index count) __attribute__((always_inline)) {
+      FLASH_UNROLL for (int r = first; r < first + kTogether; ++r) {
+        const Vec<T> row = load_as<T>(a[std::min<Index>(r, rows - 1)] + d, count);
+        FLASH_UNROLL for (int k = 0; k < kCols; ++k) sums[r * kCols + k] += row * load(b[k] + d);
+      }
+    };
+    Index d = 0;
+    for (; d + kLanes<T> <= depth; d += kLanes<T>) add(d, kLanes<T>);
+    if (d < depth) add(d, depth - d);
+  }
+  return sum_each<T>(sums);
+}
+
 // c[i][j] = a[i] . b[j]. The rows of b hold zeros from `size.depth` to the end of their last
-// vector.
-template <class T, int kCols = std::min(4, kLanes<T> / 2), class Stored>
+// vector. Those of c are whole vectors, or else as long as one pass is wide.
+template <class T, int kCols = kDotColumns<T>, class Stored>
 void dots(Rows<Stored> a, Rows<T> b, Extent size, Rows<T> c, Lookahead& lookahead) {
-  constexpr int kRows = std::min(8, kLanes<T> / kCols);
+  constexpr int kRows = kLanes<T> / kCols;
   Index j = 0;
   for (; j + kCols <= size.cols; j += kCols) {
     for (Index i = 0; i < size.rows; i += kRows) {
-      // These products are bound by memory, so they fetch for the next one too.
-      lookahead.advance(2 * kRows * size.depth * sizeof(Stored));
-      const Stored* left[kRows];
-      FLASH_UNROLL for (int r = 0; r < kRows; ++r) left[r] = a[std::min(i + r, size.rows - 1)];
-      Vec<T> sums[kLanes<T>] = {};
-      const auto add = [&](Index d, Index count) __attribute__((always_inline)) {
-        FLASH_UNROLL for (int r = 0; r < kRows; ++r) {
-          const Vec<T> row = load_as<T>(left[r] + d, count);
-          FLASH_UNROLL for (int k = 0; k < kCols; ++k) sums[r * kCols + k] +=
-              row * load(b[j + k] + d);
-        }
-      };
-      Index d = 0;
-      for (; d + kLanes<T> <= size.depth; d += kLanes<T>) add(d, kLanes<T>);
-      if (d < size.depth) add(d, size.depth - d);
       T results[kLanes<T>];
-      store(results, sum_each<T>(sums));
-      for (int r = 0; r < std::min<Index>(kRows, size.rows - i); ++r) {
+      const bool packed = c.stride == kCols;
+      store(packed ? c[i] : results,
+            dot_lanes<T, kCols>(a.from(i), size.rows - i, b.from(j), size.depth, lookahead));
+      for (Index r = 0; !packed && r < std::min<Index>(kRows, size.rows - i); ++r) {
         std::copy_n(results + r * kCols, kCols, c[i + r] + j);
       }
     }
   }
   if constexpr (kCols > 1) {
-    if (j < size.cols)
+    if (j < size.cols) {
       dots<T, kCols / 2>(a, b.from(j), {size.rows, size.cols - j, size.depth}, c.from(0, j),
                          lookahead);
+    }
   }
 }
 

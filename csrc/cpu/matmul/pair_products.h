@@ -97,6 +97,8 @@ class PairProducts {
       }
     }
 
+    bool can_pack(Index) const { return false; }
+
    private:
     friend PairProducts;
     Index depth_;

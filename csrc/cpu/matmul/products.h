@@ -98,6 +98,11 @@ class WideProducts {
       }
     }
 
+    // Whether a tile of this many queries may have its rows packed, several keys to a vector.
+    bool can_pack(Index queries) const {
+      return has_few_ && queries <= kDotColumns<T> && std::has_single_bit<std::size_t>(queries);
+    }
+
    private:
     friend WideProducts;
     Index width_;

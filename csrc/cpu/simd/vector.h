@@ -82,11 +82,30 @@ FLASH_INLINE void transpose(Vec<T>* rows) {
   if constexpr (kRun > 1) transpose<T, kRun / 2>(rows);
 }
 
-template <class T, int kRun = kLanes<T> / 2>
+// Combines the lanes that are a multiple of `period` apart, and gives each of them the result.
+template <class T, int kRun = kLanes<T> / 2, class Combine>
+FLASH_INLINE Vec<T> fold(Vec<T> v, Index period, Combine combine) {
+  if (period > kRun) return v;
+  v = combine(alternate<T, kRun, false>(v, v), alternate<T, kRun, true>(v, v));
+  if constexpr (kRun > 1) return fold<T, kRun / 2>(v, period, combine);
+  return v;
+}
+
+template <class T>
+FLASH_INLINE Vec<T> fold_sum(Vec<T> v, Index period) {
+  return fold<T>(v, period,
+                 [](Vec<T> a, Vec<T> b) __attribute__((always_inline)) { return a + b; });
+}
+
+template <class T>
+FLASH_INLINE Vec<T> fold_maximum(Vec<T> v, Index period) {
+  return fold<T>(v, period,
+                 [](Vec<T> a, Vec<T> b) __attribute__((always_inline)) { return maximum(a, b); });
+}
+
+template <class T>
 FLASH_INLINE T sum_lanes(Vec<T> v) {
-  v += alternate<T, kRun, true>(v, v);
-  if constexpr (kRun > 1) return sum_lanes<T, kRun / 2>(v);
-  return v[0];
+  return fold_sum<T>(v, 1)[0];
 }
 
 }  // namespace
