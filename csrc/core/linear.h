@@ -10,6 +10,13 @@ struct Matmul {
   Matrix left, right;
   Matrix bias;  // one row, optional
   Matrix out;   // dense
+
+  // With a side shorter than this, packing the factors costs more than it gains.
+  static constexpr Index kLeastSide = 16;
+
+  bool is_large() const { return std::min({out.rows, out.cols, left.cols}) >= kLeastSide; }
+  // Whether it is a few rows against weights whose own rows lie along the sum.
+  bool has_few_rows() const { return out.rows < kLeastSide && right.row_stride == 1; }
 };
 
 // The values of flash_ext.linear.Activation.

@@ -4,7 +4,7 @@
 #include "cpu/backward.h"
 #include "cpu/epilogue.h"
 #include "cpu/forward.h"
-#include "cpu/matmul/blocked.h"
+#include "cpu/linear.h"
 #ifdef FLASH_MULTIPLIES_PAIRS
 #include "cpu/matmul/pair_products.h"
 #endif

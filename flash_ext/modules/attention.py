@@ -65,7 +65,7 @@ class MultiheadAttention(nn.MultiheadAttention):
         if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript skips only this exact form)
             if not torch.jit.is_tracing():
                 _check(self, query, key, value, key_padding_mask, attn_mask)
-        q, k, v = [self._tiled_split_heads(x) for x in self._tiled_project(query, key, value)]
+        q, k, v = [self._tiled_heads_first(x) for x in self._tiled_project(query, key, value)]
         if attn_mask is not None and attn_mask.dim() == 3:
             attn_mask = attn_mask.unflatten(0, [q.size(0), self.num_heads])
         if key_padding_mask is not None:
@@ -81,21 +81,24 @@ class MultiheadAttention(nn.MultiheadAttention):
         return self._tiled_merge_heads(out, query.dim() == 3), weights
 
     def _tiled_project(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+        """Query, key and value, each as `(..., H, D)`."""
         packed, bias = self.in_proj_weight, self.in_proj_bias
+        heads = [self.num_heads, self.head_dim]
         if packed is not None:
             if query is key and key is value:
-                return list(_linear(query, packed, bias).chunk(3, -1))
+                return list(
+                    torch.unflatten(_linear(query, packed, bias), -1, [3] + heads).unbind(-3)
+                )  # noqa: RUF005
             weights = list(packed.chunk(3))
         else:
             weights = [self.q_proj_weight, self.k_proj_weight, self.v_proj_weight]
         return [
-            _linear(x, weights[i], None if bias is None else bias.chunk(3)[i])
+            _linear(x, weights[i], None if bias is None else bias.chunk(3)[i]).unflatten(-1, heads)
             for i, x in enumerate([query, key, value])
         ]
 
-    def _tiled_split_heads(self, x: Tensor) -> Tensor:
+    def _tiled_heads_first(self, x: Tensor) -> Tensor:
         """A `(B, H, L, D)` view of a projection."""
-        x = x.unflatten(-1, [self.num_heads, self.head_dim])
         if x.dim() == 3:
             return x.unsqueeze(0).transpose(1, 2)
         return x.transpose(1, 2) if self.batch_first else x.permute(1, 2, 0, 3)
@@ -136,13 +139,11 @@ class MultiheadAttention(nn.MultiheadAttention):
         dropout_p = float(self.dropout) if self.training else 0.0
         if not torch.jit.is_scripting():
             if self._tiled_across_ranks is not None:
-                return self._tiled_across_ranks(
-                    q, k, v, masks, dropout_p, causal, need_weights, offsets
-                ), None
+                arguments = (q, k, v, masks, dropout_p, causal, need_weights, offsets)
+                return self._tiled_across_ranks(*arguments), None
             if offsets is not None or not (need_weights or unfused.exporting()):
-                return functional.solve(describe(q, k, v, masks, dropout_p, causal, offsets))[
-                    0
-                ], None
+                problem = describe(q, k, v, masks, dropout_p, causal, offsets)
+                return functional.solve(problem)[0], None
         return unfused.attention(q, k, v, masks, dropout_p, causal, need_weights)
 
 

@@ -3,7 +3,6 @@
 // Half types widen while they are packed, so they run at float32's speed without a float32 copy.
 #pragma once
 
-#include "cpu/epilogue.h"
 #include "cpu/matmul/product.h"
 
 namespace flash::cpu {
@@ -88,26 +87,6 @@ class alignas(kCacheLine) BlockedProduct {
   Lookahead lookahead_;
   RowBuffer<T> left_, right_, bias_, sums_;
 };
-
-template <class T>
-void matmul(const Matmul& job, const Epilogue& then, const Threads& threads) {
-  const Range rows{0, job.out.rows}, cols{0, job.out.cols};
-  const int workers = threads.useful_for(0.25 * rows.size() * cols.size() * job.left.cols);
-  const Extent block = BlockedProduct<T>::choose_block(job, workers);
-  const Index across = ceil_div(cols.size(), block.cols);
-  std::vector<BlockedProduct<T>> products;
-  for (int w = 0; w < workers; ++w) products.emplace_back(job, block);
-  const EpilogueKernel<T> epilogue(then);
-  TaskQueue queue(ceil_div(rows.size(), block.rows) * across, workers);
-  threads.run(workers, [&](int worker) {
-    queue.drain(worker, [&](Index task) {
-      const Range down = rows.piece(task / across * block.rows, block.rows);
-      const Range along = cols.piece(task % across * block.cols, block.cols);
-      products[worker].run(down, along);
-      if (!then.is_identity()) epilogue.run(down, along);  // while the block is in the cache
-    });
-  });
-}
 
 }  // namespace
 }  // namespace flash::cpu

@@ -61,11 +61,8 @@ void backend::attention_backward(const Call& call, const Gradients& gradients, c
 
 void backend::multiply(Factor left, Factor right, const std::optional<Tensor>& bias, Factor out,
                        const Epilogue& then) {
-  // With a side shorter than this, packing costs more than our product gains.
-  constexpr Index kLeastSide = 16;
   const Matmul job{left.matrix, right.matrix, bias ? bias->matrix() : Matrix{}, out.matrix};
-  if (own_product[int(job.out.dtype)] &&
-      std::min({job.out.rows, job.out.cols, job.left.cols}) >= kLeastSide) {
+  if (own_product[int(job.out.dtype)] && (job.is_large() || job.has_few_rows())) {
     ++cpu::counters().products;
     return cpu::kernels().matmul(job, then, torch_threads());
   }
