@@ -228,3 +228,39 @@ def test_the_function_object_can_be_applied_directly():
         for o in (out, flash_ext.reference.attention(q, k, v))
     )
     torch.testing.assert_close(ours, exact)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("options", [{}, {"dropout_p": 0.3}, {"softcap": 5.0}])
+def test_a_sole_key_gives_exactly_no_gradient_to_the_scores(backend, dtype, options):
+    q, k, v = operands((2,), 514, 30, 40, dtype=dtype)
+    ours = check(backend, q, k, v, attn_mask=torch.arange(30) == 17, **options)
+    assert not ours["gradient of query"].any()
+    assert not ours["gradient of key"].any()
+
+
+def test_a_sole_key_passes_on_a_gradient_that_is_not_finite(backend):
+    q, k, v = (t.detach().to(backend).requires_grad_() for t in operands((), 3, 1, 4))
+    (grad,) = torch.autograd.grad(attention(q, k, v), q, torch.full((3, 4), torch.inf).to(backend))
+    assert grad.cpu().isnan().all()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_gradient_of_a_broadcast_half_operand_is_rounded_once(backend, dtype):
+    """Each head's share rounds in the half type, and they nearly cancel."""
+    q, k = torch.zeros(2, 1, 1, dtype=dtype), torch.zeros(2, 3, 1, dtype=dtype)
+    v = torch.ones(3, 1, dtype=dtype).to(backend).requires_grad_()
+    out = attention(q.to(backend), k.to(backend), v, torch.zeros(3, dtype=dtype).to(backend))
+    out_grad = torch.tensor([128, -127], dtype=dtype).view(out.shape).to(backend)
+    assert out.dtype == dtype
+    assert (
+        torch.autograd.grad(out, v, out_grad)[0].cpu() == torch.tensor(1 / 3, dtype=dtype)
+    ).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+@pytest.mark.parametrize("queries", [1, 2, 3, 4, 7])
+def test_few_queries_over_plain_and_masked_blocks_in_turn(backend, queries, dtype):
+    """On the CPU, plain blocks have their scores packed, and share their sums with the others."""
+    q, k, v = operands((2,), queries, 601, 24, dtype=dtype)
+    check(backend, q, k, v, attn_mask=torch.arange(601) != 200, sinks=random(2), scale=1.0)

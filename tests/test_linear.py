@@ -74,6 +74,13 @@ def test_the_chosen_product_runs(own_product, dtype):
     assert _C.products_run() - before == (3 if own_product else 0)
 
 
+@pytest.mark.parametrize("rows", [1, 15])
+def test_few_rows_take_the_chosen_product(own_product, rows):
+    before = _C.products_run()
+    fused_linear(random(rows, 48), random(64, 48))
+    assert _C.products_run() - before == own_product
+
+
 def test_half_types_take_our_product_where_torch_has_no_instructions():
     code = """
         import torch, flash_ext

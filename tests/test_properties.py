@@ -8,7 +8,9 @@ from hypothesis import strategies as st
 from oracle import check, check_varlen
 
 DTYPES = st.sampled_from([torch.float32, torch.float64, torch.bfloat16, torch.float16])
-LENGTHS = st.integers(0, 20) | st.integers(1, 150) | st.sampled_from([1, 16, 64, 65, 257])
+LENGTHS = (
+    st.integers(0, 20) | st.integers(1, 150) | st.sampled_from([1, 2, 4, 16, 64, 65, 257, 530])
+)
 WIDTHS = st.integers(1, 20) | st.sampled_from([16, 32, 40, 64, 72, 128])
 SIDES = st.none() | st.integers(0, 100)
 
@@ -42,7 +44,7 @@ def draw_mask(draw, scores, dtype):
     shape = broadcastable(draw, scores)
     keep = torch.rand(shape) < draw(st.sampled_from([0.0, 0.1, 0.9, 1.0]))
     if len(shape) >= 2 and draw(st.booleans()):  # whole cells, which are skipped
-        cells = torch.rand(*shape[:-2], 17, 17) < 0.6
+        cells = torch.rand(*shape[:-2], 34, 34) < 0.6
         keep = cells.repeat_interleave(16, -1).repeat_interleave(16, -2)[
             ..., : shape[-2], : shape[-1]
         ]

@@ -88,7 +88,7 @@ class MultiheadAttention(nn.MultiheadAttention):
             if query is key and key is value:
                 return list(
                     torch.unflatten(_linear(query, packed, bias), -1, [3] + heads).unbind(-3)
-                )  # noqa: RUF005
+                )
             weights = list(packed.chunk(3))
         else:
             weights = [self.q_proj_weight, self.k_proj_weight, self.v_proj_weight]

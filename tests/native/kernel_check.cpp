@@ -66,8 +66,8 @@ void check_attention(DType dtype) {
   const DType wide = compute_type(dtype);
   const Index group = between(1, 3), heads = group * between(1, 2), width = between(1, 40),
               value_width = between(1, 40);
-  const Index queries = between(1, sometimes() ? 2 : 90),
-              keys = between(1, queries < 3 ? 1100 : 130);
+  const Index queries = between(1, sometimes() ? 4 : 90),
+              keys = between(1, queries < 5 ? 1100 : 230);
   const Stored q = random(dtype, heads, queries, width),
                grad = random(dtype, heads, queries, value_width);
   const Stored k = random(dtype, heads / group, keys, width),
@@ -152,7 +152,8 @@ void check_attention(DType dtype) {
 }
 
 void check_linear(DType dtype) {
-  const Index rows = between(1, 70), depth = between(1, 300), cols = between(1, 90);
+  const Index rows = between(1, sometimes() ? 15 : 70), depth = between(1, 300),
+              cols = between(1, 90);
   const Stored left = random(dtype, 1, rows, depth), right = random(dtype, 1, depth, cols),
                bias = random(dtype, 1, 1, cols);
   const Stored product(dtype, 1, rows, cols), out(dtype, 1, rows, cols);
