@@ -16,7 +16,8 @@ real4 statisticsOf(uint head, int query) {
   return ((real4*)args.statistics)[int64_t(head) * args.queries + min(query, args.queries - 1)];
 }
 
-void writeGradient(Accumulator sums[CHUNKS], int which, uint head, int first, int rows, int col, int cols, real factor) {
+void writeGradient(Accumulator sums[CHUNKS], int which, uint head, int first, int rows, int col,
+                   int cols, real factor) {
   const Matrix partial = matrixOf(args.sums[which], head, rows, cols, kReal);
   const Matrix result = matrixOf(args.targets[which], head, rows, cols, TYPE);
   [loop] for (int c = 0; c < CHUNKS; ++c) {
@@ -33,7 +34,8 @@ void writeGradient(Accumulator sums[CHUNKS], int which, uint head, int first, in
 
 // Adds to a mask's gradient, which starts at zero. The tile's rows are keys.
 void addMaskGradient(Values sums, uint head, Block block, int firstQuery) {
-  const Matrix target = matrixOf(args.targets[0], head, args.queries, args.keys, kReal).transposed();
+  const Matrix target =
+      matrixOf(args.targets[0], head, args.queries, args.keys, kReal).transposed();
   const int key = block.first + myRow();
   real4 total = 0;
   [unroll] for (int k = 0; k < OWN_QUADS; ++k) {
@@ -42,7 +44,31 @@ void addMaskGradient(Values sums, uint head, Block block, int firstQuery) {
     total += sums.quads[k];
   }
   const real sum = rowSum(sumOf(total));
-  if (target.col_stride == 0 && thread % SHARERS == 0 && key < args.keys) target.set(key, 0, target.get(key, 0) + sum);
+  if (target.col_stride == 0 && thread % SHARERS == 0 && key < args.keys)
+    target.set(key, 0, target.get(key, 0) + sum);
+}
+
+// Turns capped scores into the weights P, and `scoreGrads` from dP into the gradient of the scores
+// before the cap. Their gradient after it is added to `maskGrad`.
+void softmaxGradient(Tile tile, real4 ownStatistics, inout Values weights, inout Values scoreGrads,
+                     inout Values maskGrad) {
+  const real gain = number(args.dropout.gain), softcap = number(args.softcap);
+  [unroll] for (int k = 0; k < OWN_QUADS; ++k) {
+    const real4 capped = weights.quads[k], scores = tile.biased(capped, k);
+    [ForceUnroll] for (int i = 0; i < 4; ++i) {
+      const real4 row = BY_KEY ? streamedStatistics[4 * myQuad(k) + i] : ownStatistics;
+      const real excess = scores[i] - row.x;  // which rounding must not make positive
+      const real weight =
+          scores[i] == -INFINITY ? real(0) : exponential(excess > 0 ? real(0) : excess) * row.y;
+      weights.quads[k][i] = weight;
+      // Where one key has all the weight, the difference is only rounding.
+      const real difference = scoreGrads.quads[k][i] * gain - row.z;
+      const real grad = weight == 1 && abs(difference) < INFINITY ? row.w : weight * difference;
+      scoreGrads.quads[k][i] = scores[i] == -INFINITY ? real(0) : grad;
+    }
+    if (ROLE == kMaskGradient) maskGrad.quads[k] += scoreGrads.quads[k];
+    if (softcap != 0) scoreGrads.quads[k] *= 1 - (capped / softcap) * (capped / softcap);
+  }
 }
 
 [shader("compute")] [numthreads(THREADS, 1, 1)]
@@ -62,7 +88,6 @@ void main(uint3 id : SV_GroupID) {
     reach = int2(first, first < reach.y && first + SIDE > reach.x ? first + 1 : first);
   }
   const int tilesPerHead = ceilDiv(max(reach.y - reach.x, 0), SIDE);
-  const real gain = number(args.dropout.gain), softcap = number(args.softcap);
 
   Accumulator grad[CHUNKS], valueGrad[CHUNKS];
   [unroll] for (int c = 0; c < CHUNKS; ++c) {
@@ -70,46 +95,38 @@ void main(uint3 id : SV_GroupID) {
     valueGrad[c].clear();
   }
   Values maskGrad;
-  [unroll] for (int k = 0; k < OWN_QUADS; ++k) maskGrad.quads[k] = 0;
+  [unroll] for (int k = 0; k < OWN_QUADS; ++k)
+    maskGrad.quads[k] = 0;
   const real4 ownStatistics = BY_KEY ? real4(0) : statisticsOf(firstHead, block.first + myRow());
 
   const int endStep = min(args.members * tilesPerHead, args.round.first_step + args.round.steps);
   for (int step = args.round.first_step; step < endStep; ++step) {
-    const uint head = tile.head = BY_KEY ? headOf(args.targets[0], owner, step / tilesPerHead) : firstHead;
+    const uint head = tile.head =
+        BY_KEY ? headOf(args.targets[0], owner, step / tilesPerHead) : firstHead;
     tile.start = reach.x + step % tilesPerHead * SIDE;
     const Matrix query = matrixOf(args.query, head, block.query_end, args.key_width, TYPE);
     const Matrix key = matrixOf(args.key, head, block.key_end, args.key_width, TYPE);
     const Matrix value = matrixOf(args.value, head, block.key_end, args.value_width, TYPE);
-    const Matrix outGrad = matrixOf(args.result_grad, head, block.query_end, args.value_width, TYPE);
+    const Matrix outGrad =
+        matrixOf(args.result_grad, head, block.query_end, args.value_width, TYPE);
     if (step == args.round.first_step) {
       makeResident(BY_KEY ? key : query, block.first, 1);
       makeResident(BY_KEY ? value : outGrad, block.first, valueSlot);
     }
     sync();  // the last step may still be reading what follows
     if (!tile.classify(step)) continue;
-    for (int j = thread; BY_KEY && j < SIDE; j += THREADS) streamedStatistics[j] = statisticsOf(head, tile.start + j);
+    for (int j = thread; BY_KEY && j < SIDE; j += THREADS)
+      streamedStatistics[j] = statisticsOf(head, tile.start + j);
 
-    Values weights = innerProducts(BY_KEY ? key : query, block.first, 1, BY_KEY ? query : key, tile.start);
-    Values scoreGrads = innerProducts(BY_KEY ? value : outGrad, block.first, valueSlot, BY_KEY ? outGrad : value, tile.start);
+    Values weights =
+        innerProducts(BY_KEY ? key : query, block.first, 1, BY_KEY ? query : key, tile.start);
+    Values scoreGrads = innerProducts(BY_KEY ? value : outGrad, block.first, valueSlot,
+                                      BY_KEY ? outGrad : value, tile.start);
     tile.cap(weights);
     tile.drop(scoreGrads);
-    [unroll] for (int k = 0; k < OWN_QUADS; ++k) {
-      const real4 capped = weights.quads[k], scores = tile.biased(capped, k);
-      [ForceUnroll] for (int i = 0; i < 4; ++i) {
-        const real4 row = BY_KEY ? streamedStatistics[4 * myQuad(k) + i] : ownStatistics;
-        const real excess = scores[i] - row.x;  // which rounding must not make positive
-        const real weight = scores[i] == -INFINITY ? real(0) : exponential(excess > 0 ? real(0) : excess) * row.y;
-        weights.quads[k][i] = weight;
-        // Where one key has all the weight, the difference is only rounding.
-        const real difference = scoreGrads.quads[k][i] * gain - row.z;
-        const real grad = weight == 1 && abs(difference) < INFINITY ? row.w : weight * difference;
-        scoreGrads.quads[k][i] = scores[i] == -INFINITY ? real(0) : grad;
-      }
-      if (ROLE == kMaskGradient) maskGrad.quads[k] += scoreGrads.quads[k];
-      if (softcap != 0) scoreGrads.quads[k] *= 1 - (capped / softcap) * (capped / softcap);
-    }
-
-    if (ROLE != kMaskGradient) accumulate(grad, false, scoreGrads, BY_KEY ? query : key, tile.start, col);
+    softmaxGradient(tile, ownStatistics, weights, scoreGrads, maskGrad);
+    if (ROLE != kMaskGradient)
+      accumulate(grad, false, scoreGrads, BY_KEY ? query : key, tile.start, col);
     if (ROLE == kKeyGradients) {
       tile.drop(weights);
       accumulate(valueGrad, false, weights, outGrad, tile.start, col);
@@ -119,5 +136,7 @@ void main(uint3 id : SV_GroupID) {
   if (ROLE == kMaskGradient) return addMaskGradient(maskGrad, firstHead, block, reach.x);
   const int rows = BY_KEY ? block.key_end : block.query_end;
   writeGradient(grad, 0, firstHead, block.first, rows, col, args.key_width, number(args.scale));
-  if (BY_KEY) writeGradient(valueGrad, 1, firstHead, block.first, rows, col, args.value_width, gain);
+  if (BY_KEY)
+    writeGradient(valueGrad, 1, firstHead, block.first, rows, col, args.value_width,
+                  number(args.dropout.gain));
 }

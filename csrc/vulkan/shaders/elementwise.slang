@@ -16,7 +16,9 @@
 ConstantBuffer<ElementwiseArgs> args;
 
 bool keeps(uint index) {
-  const DropoutBits bits = {uint4(args.random_keys[0], args.random_keys[1], args.random_keys[2], args.random_keys[3]), args.random_threshold};
+  const DropoutBits bits = {
+      uint4(args.random_keys[0], args.random_keys[1], args.random_keys[2], args.random_keys[3]),
+      args.random_threshold};
   return bits.keeps(bits.rowKey(index >> 16) ^ bits.columnKey(index & 0xFFFF));
 }
 
@@ -34,7 +36,8 @@ uint offsetOf(int operand, uint index) {
   uint offset = 0;
   [ForceUnroll] for (int dim = 0; dim < kRank; ++dim) {
     if (dim >= RANK) continue;
-    offset += (dim + 1 < RANK ? index % args.size[dim] : index) * args.stride[operand * kRank + dim];
+    offset +=
+        (dim + 1 < RANK ? index % args.size[dim] : index) * args.stride[operand * kRank + dim];
     if (dim + 1 < RANK) index /= args.size[dim];
   }
   return offset;
@@ -54,8 +57,9 @@ void main(uint3 id : SV_GroupID, uint thread : SV_GroupIndex) {
   for (int k = 0; k < kPerThread; ++k) {
     const uint index = ((group - segment.first_group) * kPerThread + k) * kThreads + thread;
     if (index >= segment.count) break;
-    const real result = evaluate(index, read(segment, 1, A_TYPE, index), read(segment, 2, B_TYPE, index),
-                                 read(segment, 3, C_TYPE, index), read(segment, 4, D_TYPE, index));
+    const real result =
+        evaluate(index, read(segment, 1, A_TYPE, index), read(segment, 2, B_TYPE, index),
+                 read(segment, 3, C_TYPE, index), read(segment, 4, D_TYPE, index));
     store(segment.operand[0], offsetOf(0, index), RESULT_TYPE, result);
   }
 }

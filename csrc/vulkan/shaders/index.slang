@@ -9,7 +9,8 @@ ConstantBuffer<IndexArgs> args;
 
 // -1 for an index that is ignored, or out of range, which the host reports when it next waits.
 int64_t indexAt(uint row) {
-  const int64_t index = INDEX_TYPE == kInt64 ? ((int64_t*)args.index)[row] : int64_t(((int*)args.index)[row]);
+  const int64_t index =
+      INDEX_TYPE == kInt64 ? ((int64_t*)args.index)[row] : int64_t(((int*)args.index)[row]);
   if (args.has_ignored != 0 && index == args.ignored) return -1;
   if (index >= 0 && index < args.bound) return index;
   int64_t* fault = (int64_t*)args.fault;
@@ -23,7 +24,8 @@ void gather(uint group, uint thread) {
   const uint64_t element = uint64_t(group) * kThreads + thread, row = element / args.cols;
   if (row >= args.rows) return;
   const int64_t index = indexAt(uint(row));
-  const int64_t source = int64_t(row) * args.row_step + index * args.index_step + int64_t(element % args.cols);
+  const int64_t source =
+      int64_t(row) * args.row_step + index * args.index_step + int64_t(element % args.cols);
   store(args.output, int64_t(element), TYPE, index < 0 ? real(0) : load(args.input, source, TYPE));
 }
 
@@ -37,7 +39,8 @@ void scatterAdd(uint group, uint thread) {
   const uint words = (args.rows + 31) / 32;
   if (thread < words) {
     uint bits = 0;
-    for (uint i = 32 * thread; i < min(32 * thread + 32, args.rows); ++i) bits |= uint(indexAt(i) == index) << i % 32;
+    for (uint i = 32 * thread; i < min(32 * thread + 32, args.rows); ++i)
+      bits |= uint(indexAt(i) == index) << i % 32;
     matches[thread] = bits;
   }
   sync();

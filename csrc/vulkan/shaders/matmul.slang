@@ -15,8 +15,10 @@ void writeQuad(DropoutBits bits, uint batch, int row, int col, real4 values) {
     if (args.round.is_last == 0) return sums.setQuad(row, col, values);
   }
   values *= number(args.alpha);
-  if (args.addend.address != 0) values += number(args.beta) * matrixOf(args.addend, batch, rows, cols, TYPE).quad(row, col);
-  if (args.epilogue.input.address != 0) matrixOf(args.epilogue.input, batch, rows, cols, TYPE).setQuad(row, col, values);
+  if (args.addend.address != 0)
+    values += number(args.beta) * matrixOf(args.addend, batch, rows, cols, TYPE).quad(row, col);
+  if (args.epilogue.input.address != 0)
+    matrixOf(args.epilogue.input, batch, rows, cols, TYPE).setQuad(row, col, values);
   finishQuad(args.epilogue, bits, batch, TYPE, row, col, values);
 }
 
@@ -33,9 +35,12 @@ void main(uint3 id : SV_GroupID) {
   const bool leftByColumn = LEFT_BY_COLUMN != 0, rightByColumn = RIGHT_BY_COLUMN != 0;
 
   Accumulator sums[CHUNKS];
-  [unroll] for (int c = 0; c < CHUNKS; ++c) sums[c].clear();
-  const int first = args.round.first_step * SIDE, end = min(first + args.round.steps * SIDE, args.depth);
-  Fetched nextLeft = fetchLeft(left, row, first, leftByColumn), nextRight = fetchRight(right, first, col, rightByColumn);
+  [unroll] for (int c = 0; c < CHUNKS; ++c)
+    sums[c].clear();
+  const int first = args.round.first_step * SIDE,
+            end = min(first + args.round.steps * SIDE, args.depth);
+  Fetched nextLeft = fetchLeft(left, row, first, leftByColumn),
+          nextRight = fetchRight(right, first, col, rightByColumn);
   for (int depth = first; depth < end; depth += SIDE) {
     [unroll] for (int c = 0; c < CHUNKS; ++c) {
       sync();
@@ -44,7 +49,8 @@ void main(uint3 id : SV_GroupID) {
       sync();
       const bool wraps = c + 1 == CHUNKS;
       if (wraps) nextLeft = fetchLeft(left, row, depth + SIDE, leftByColumn);
-      nextRight = fetchRight(right, wraps ? depth + SIDE : depth, wraps ? col : col + (c + 1) * SIDE, rightByColumn);
+      nextRight = fetchRight(right, wraps ? depth + SIDE : depth,
+                             wraps ? col : col + (c + 1) * SIDE, rightByColumn);
       sums[c].multiplyAdd(0, leftByColumn, rightByColumn);
     }
   }

@@ -16,7 +16,8 @@ void main(uint3 id : SV_GroupID, uint thread : SV_GroupIndex) {
   // Neighbouring threads read neighbouring elements, whichever dimension is innermost.
   const uint outputs = kThreads / args.lanes, spacing = args.inner == 1 ? 1 : outputs;
   const uint lane = thread / spacing % args.lanes;
-  const uint64_t output = uint64_t(group - segment.first_group) * outputs + (args.inner == 1 ? thread / args.lanes : thread % outputs);
+  const uint64_t output = uint64_t(group - segment.first_group) * outputs +
+                          (args.inner == 1 ? thread / args.lanes : thread % outputs);
   const uint chunks = max(1u, (segment.length + args.chunk - 1) / args.chunk);
   const uint64_t outer = output / args.inner / chunks;
   const uint first = uint(output / args.inner % chunks) * args.chunk;
@@ -27,7 +28,7 @@ void main(uint3 id : SV_GroupID, uint thread : SV_GroupIndex) {
   for (uint i = first + lane; i < end; i += args.lanes) {
     const real x = load(segment.input, start + int64_t(i) * args.inner, INPUT_TYPE);
     const bool unsigned = HOW == kSumOfMagnitudes || HOW == kMaxMagnitude;
-    value = combine(HOW, value, HOW == kSumOfSquares ? x * x : unsigned && x < 0 ? -x : x);
+    value = combine(HOW, value, HOW == kSumOfSquares ? x * x : unsigned&& x < 0 ? -x : x);
   }
   value = combineLanes(HOW, value, thread, args.lanes, spacing);
 #ifndef INT64

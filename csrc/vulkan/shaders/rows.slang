@@ -13,8 +13,12 @@ static uint thread, row, end;
 #define EACH_COLUMN for (uint j = thread % args.lanes; j < end; j += args.lanes)
 
 real read(uint64_t matrix, uint col) { return load(matrix, int64_t(row) * args.cols + col, TYPE); }
-void write(uint col, real value) { store(args.output, int64_t(row) * args.cols + col, TYPE, value); }
-real parameter(uint64_t vector, uint col, real absent) { return vector == 0 ? absent : load(vector, col, PARAMETER_TYPE); }
+void write(uint col, real value) {
+  store(args.output, int64_t(row) * args.cols + col, TYPE, value);
+}
+real parameter(uint64_t vector, uint col, real absent) {
+  return vector == 0 ? absent : load(vector, col, PARAMETER_TYPE);
+}
 real total(real value) { return combineLanes(kSum, value, thread, args.lanes, 1); }
 
 void softmax() {
@@ -50,7 +54,8 @@ void layerNorm() {
     variance += centred * centred;
   }
   const real inverse = 1 / sqrt(total(variance) / real(args.cols) + number(args.epsilon));
-  EACH_COLUMN write(j, (read(args.input, j) - mean) * inverse * parameter(args.weight, j, 1) + parameter(args.bias, j, 0));
+  EACH_COLUMN write(j, (read(args.input, j) - mean) * inverse * parameter(args.weight, j, 1) +
+                           parameter(args.bias, j, 0));
   if (end > 0 && thread % args.lanes == 0) {
     store(args.mean, row, kReal, mean);
     store(args.inverse_deviation, row, kReal, inverse);

@@ -22,11 +22,13 @@ int myQuad(int k) { return thread % SHARERS + k * SHARERS; }
 real sumOf(real4 quad) { return (quad.x + quad.y) + (quad.z + quad.w); }
 
 real rowSum(real value) {
-  [unroll] for (int reach = 1; reach < SHARERS; reach *= 2) value += WaveReadLaneAt(value, WaveGetLaneIndex() ^ reach);
+  [unroll] for (int reach = 1; reach < SHARERS; reach *= 2)
+    value += WaveReadLaneAt(value, WaveGetLaneIndex() ^ reach);
   return value;
 }
 real rowMaximum(real value) {
-  [unroll] for (int reach = 1; reach < SHARERS; reach *= 2) value = max(value, WaveReadLaneAt(value, WaveGetLaneIndex() ^ reach));
+  [unroll] for (int reach = 1; reach < SHARERS; reach *= 2)
+    value = max(value, WaveReadLaneAt(value, WaveGetLaneIndex() ^ reach));
   return value;
 }
 
@@ -52,7 +54,8 @@ int2 reachOf(Block block) {
 
 // Stages the owner's rows once, if there are slots for them.
 void makeResident(Matrix own, int first, int slot) {
-  for (int col = 0; SLOTS > 1 && col < max(own.cols, 1); col += SIDE) commitLeft(fetchLeft(own, first, col, false), slot + col / SIDE, false);
+  for (int col = 0; SLOTS > 1 && col < max(own.cols, 1); col += SIDE)
+    commitLeft(fetchLeft(own, first, col, false), slot + col / SIDE, false);
 }
 
 // own[first...] * transpose(streamed[start...])
@@ -75,12 +78,14 @@ Values innerProducts(Matrix own, int first, int slot, Matrix streamed, int start
   sum.spill();
   sync();
   Values values;
-  [unroll] for (int k = 0; k < OWN_QUADS; ++k) values.quads[k] = spilled[myRow() * SPILL_STRIDE + myQuad(k)];
+  [unroll] for (int k = 0; k < OWN_QUADS; ++k)
+    values.quads[k] = spilled[myRow() * SPILL_STRIDE + myQuad(k)];
   return values;
 }
 
 // sums = decay * sums + weights * streamed[start...][col...], with `rowFactors` as the decay.
-void accumulate(inout Accumulator sums[CHUNKS], bool decays, Values weights, Matrix streamed, int start, int col) {
+void accumulate(inout Accumulator sums[CHUNKS], bool decays, Values weights, Matrix streamed,
+                int start, int col) {
   Fetched next = fetchRight(streamed, start, col, false);
   [unroll] for (int c = 0; c < CHUNKS; ++c) {
     if (col + c * SIDE >= streamed.cols) continue;
@@ -96,7 +101,7 @@ void accumulate(inout Accumulator sums[CHUNKS], bool decays, Values weights, Mat
   }
 }
 
-groupshared int4 lastVisibleStep;  // in x; 16 bytes keep the tiles after it aligned
+groupshared int4 lastVisibleStep;     // in x; 16 bytes keep the tiles after it aligned
 groupshared uint streamedKeys[SIDE];  // for dropout
 
 void startAttention() {
@@ -122,14 +127,16 @@ struct Tile {
     const int2 positions = block.origin + int2(queries.x, queries.y - 1) * args.query_step;
     const bool inBand = keys.x >= positions.y - args.left && keys.y - 1 <= positions.x + args.right;
     const bool masked = args.masks[0].address != 0 || args.masks[1].address != 0;
-    isBiased = masked || args.slopes.address != 0 || !inBand || queries.y > block.query_end || keys.y > block.key_end;
+    isBiased = masked || args.slopes.address != 0 || !inBand || queries.y > block.query_end ||
+               keys.y > block.key_end;
     if (isBiased) addGeometry();
     if (masked) {
       [loop] for (int m = 0; m < 2; ++m) {
         if (args.masks[m].address != 0) addMask(args.masks[m]);
       }
       bool visible = false;
-      [unroll] for (int k = 0; k < OWN_QUADS; ++k) visible = visible || !all(bias.quads[k] == -INFINITY);
+      [unroll] for (int k = 0; k < OWN_QUADS; ++k)
+        visible = visible || !all(bias.quads[k] == -INFINITY);
       if (WaveActiveAnyTrue(visible) && WaveIsFirstLane()) InterlockedMax(lastVisibleStep.x, step);
       sync();
       visible = lastVisibleStep.x == step;
@@ -145,7 +152,8 @@ struct Tile {
   }
 
   uint dropoutKey(bool isKey, int index) {
-    return isKey ? bits.columnKey(args.dropout.first_column + index) : bits.rowKey(args.dropout.first_row + index);
+    return isKey ? bits.columnKey(args.dropout.first_column + index)
+                 : bits.rowKey(args.dropout.first_row + index);
   }
 
   [mutating] void addGeometry() {
@@ -157,10 +165,12 @@ struct Tile {
       real4 alibi = 0;
       if (args.slopes.address != 0) {
         Matrix slopes = matrixOf(args.slopes, head, block.query_end, block.key_end, kReal);
-        alibi = -(BY_KEY ? slopes.transposed() : slopes).quad(own.x, streamed.x) * real4(abs(ahead));
+        alibi =
+            -(BY_KEY ? slopes.transposed() : slopes).quad(own.x, streamed.x) * real4(abs(ahead));
       }
       const bool4 inside = and(query < block.query_end, key < block.key_end);
-      bias.quads[k] = select(and(inside, and(ahead >= -args.left, ahead <= args.right)), alibi, real4(-INFINITY));
+      bias.quads[k] = select(and(inside, and(ahead >= -args.left, ahead <= args.right)), alibi,
+                             real4(-INFINITY));
     }
   }
 
@@ -177,7 +187,9 @@ struct Tile {
   }
 
   // A hidden score is -inf even if it was NaN, as it would be in a tile that is skipped.
-  static real4 plus(real4 scores, real4 bias) { return select(bias == -INFINITY, bias, scores + bias); }
+  static real4 plus(real4 scores, real4 bias) {
+    return select(bias == -INFINITY, bias, scores + bias);
+  }
 
   // Scales and caps the inner products in place. `precise` keeps the passes' scores identical.
   void cap(inout Values values) {
@@ -196,6 +208,10 @@ struct Tile {
   }
 
   real4 biased(real4 scores, int k) { return isBiased ? plus(scores, bias.quads[k]) : scores; }
+  void addBias(inout Values scores) {
+    [unroll] for (int k = 0; k < OWN_QUADS; ++k)
+      scores.quads[k] = biased(scores.quads[k], k);
+  }
 
   void drop(inout Values values) {
     if (args.dropout.enabled == 0) return;
@@ -207,4 +223,6 @@ struct Tile {
   }
 };
 
-real4 exponentials(real4 x) { return real4(exponential(x.x), exponential(x.y), exponential(x.z), exponential(x.w)); }
+real4 exponentials(real4 x) {
+  return real4(exponential(x.x), exponential(x.y), exponential(x.z), exponential(x.w));
+}

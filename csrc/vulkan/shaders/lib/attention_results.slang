@@ -10,7 +10,8 @@ real finishRow(AttentionArgs args, uint head, int row, real maximum, real sum, b
     const Matrix state = matrixOf(args.state, head, args.queries, 2, kReal);
     state.set(row, 0, maximum);
     state.set(row, 1, sum);
-    if (args.lse.address != 0) matrixOf(args.lse, head, args.queries, 1, kReal).set(row, 0, maximum + logarithm(sum));
+    if (args.lse.address != 0)
+      matrixOf(args.lse, head, args.queries, 1, kReal).set(row, 0, maximum + logarithm(sum));
   }
   return sum == 0 ? real(0) : number(args.dropout.gain) / sum;
 }
@@ -22,7 +23,8 @@ Matrix unroundedResult(AttentionArgs args, uint head, int rows) {
   return result;
 }
 
-void writeResult(AttentionArgs args, uint head, int type, int rows, int row, int col, real4 values) {
+void writeResult(AttentionArgs args, uint head, int type, int rows, int row, int col,
+                 real4 values) {
   matrixOf(args.result, head, rows, args.value_width, type).setQuad(row, col, values);
   if (args.keeps_result != 0) unroundedResult(args, head, rows).setQuad(row, col, values);
 }
@@ -33,6 +35,7 @@ Matrix splitSums(AttentionArgs args, uint head, uint split, int rows) {
   return matrixOf(args.sums[0], head * args.splits + split, rows, args.value_width, kReal);
 }
 real* splitStatistics(AttentionArgs args, uint head, uint split, uint slice, int row) {
-  const uint64_t index = (uint64_t(head * args.splits + split) * args.column_slices + slice) * args.queries + row;
+  const uint64_t index =
+      (uint64_t(head * args.splits + split) * args.column_slices + slice) * args.queries + row;
   return (real*)(args.statistics + 2 * sizeOf(kReal) * index);
 }

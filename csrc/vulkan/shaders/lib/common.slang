@@ -33,14 +33,16 @@ struct Dispatch {
 [vk::push_constant] ConstantBuffer<Dispatch> dispatch;
 
 // Without this, a driver may assume that there are no NaNs or infinities.
-#define PRESERVE(width)                      \
-  spirv_asm {                                \
-    OpExtension "SPV_KHR_float_controls";    \
-    OpCapability SignedZeroInfNanPreserve;   \
+#define PRESERVE(width)                                         \
+  spirv_asm {                                                   \
+    OpExtension "SPV_KHR_float_controls";                       \
+    OpCapability SignedZeroInfNanPreserve;                      \
     OpExecutionMode __entryPoint SignedZeroInfNanPreserve width \
   }
 #ifdef FLOAT64
-#define PRESERVE_SPECIAL_VALUES PRESERVE(32); PRESERVE(64)
+#define PRESERVE_SPECIAL_VALUES \
+  PRESERVE(32);                 \
+  PRESERVE(64)
 #else
 #define PRESERVE_SPECIAL_VALUES PRESERVE(32)
 #endif
@@ -68,7 +70,8 @@ float2 decodePair(uint bits, int type) {
 // Rounds to the nearest, ties to even, which Vulkan's own conversions need not do.
 uint encode16(float x, int type) {
   const uint bits = asuint(x), size = bits & 0x7FFFFFFF, sign = bits >> 16 & 0x8000;
-  if (type == kBFloat16) return size > 0x7F800000 ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+  if (type == kBFloat16)
+    return size > 0x7F800000 ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
   if (size >= 0x47800000) return sign | (size > 0x7F800000 ? 0x7E00 : 0x7C00);
   if (size >= 0x38800000) return sign | (size - 0x38000000 + 0xFFF + (size >> 13 & 1)) >> 13;
   // Beside 0.5, a float's last place is worth 2^-24, as is a subnormal half's.
@@ -95,7 +98,8 @@ void store(uint64_t base, int64_t index, int type, real value) {
 #ifdef FLOAT64
   else if (type == kFloat64) *(double*)at = value;
 #endif
-  else if (type == kFloat16 || type == kBFloat16) *(uint16_t*)at = uint16_t(encode16(float(value), type));
+  else if (type == kFloat16 || type == kBFloat16)
+    *(uint16_t*)at = uint16_t(encode16(float(value), type));
   else if (type == kBool) *(uint8_t*)at = uint8_t(value == 0 ? 0 : 1);
   else if (type == kInt64) *(int64_t*)at = int64_t(value);
   else if (type == kInt32) *(int*)at = int(value);
@@ -104,8 +108,9 @@ void store(uint64_t base, int64_t index, int type, real value) {
 }
 
 // The last of `args.segments` that starts at or before a workgroup.
-#define FIND_SEGMENT(found, group)                                                       \
-  uint found = 0;                                                                        \
-  for (uint step = kSegments / 2; step > 0; step /= 2) {                                 \
-    if (found + step < args.segment_count && args.segments[found + step].first_group <= group) found += step; \
+#define FIND_SEGMENT(found, group)                                                             \
+  uint found = 0;                                                                              \
+  for (uint step = kSegments / 2; step > 0; step /= 2) {                                       \
+    if (found + step < args.segment_count && args.segments[found + step].first_group <= group) \
+      found += step;                                                                           \
   }

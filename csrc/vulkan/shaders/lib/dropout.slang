@@ -26,7 +26,8 @@ struct DropoutBits {
 DropoutBits dropoutBits(DropoutArgs args, uint head) {
   DropoutBits bits = {uint4(0), args.threshold};
   if (args.enabled == 0) return bits;
-  const int64_t seed = args.seeds == 0 ? args.seed : ((int64_t*)args.seeds)[head / args.heads_per_seed];
+  const int64_t seed =
+      args.seeds == 0 ? args.seed : ((int64_t*)args.seeds)[head / args.heads_per_seed];
   [ForceUnroll] for (uint i = 0; i < 4; ++i) {
     const uint key = avalanche(avalanche((i + 1) * 0x9E3779B9u ^ uint(seed)) ^ uint(seed >> 32));
     bits.keys[i] = avalanche(key ^ head % args.heads_per_seed);

@@ -16,7 +16,8 @@ real combineLanes(int how, real value, uint thread, uint lanes, uint spacing) {
   laneValues[thread] = value;
   sync();
   for (uint reach = lanes / 2; reach > 0; reach /= 2) {
-    if (lane < reach) laneValues[thread] = combine(how, laneValues[thread], laneValues[thread + reach * spacing]);
+    if (lane < reach)
+      laneValues[thread] = combine(how, laneValues[thread], laneValues[thread + reach * spacing]);
     sync();
   }
   return laneValues[thread - lane * spacing];

@@ -14,7 +14,8 @@ static const int kSeriesTerms = 8;
 // e^x - 1 for |x| up to about ln(2) / 2.
 real smallExpm1(real x) {
   real sum = 1;
-  [ForceUnroll] for (int k = kSeriesTerms; k > 1; --k) sum = 1 + sum * x * (1 / real(k));
+  [ForceUnroll] for (int k = kSeriesTerms; k > 1; --k)
+    sum = 1 + sum * x * (1 / real(k));
   return sum * x;
 }
 
@@ -29,13 +30,16 @@ real exponential(real x) {
 }
 
 real logarithm(real x) {
-  if (!(x > 0 && x < INFINITY)) return x == 0 ? -INFINITY : x > 0 ? x : bit_cast<double>(0x7FF8000000000000ull);
+  if (!(x > 0 && x < INFINITY))
+    return x == 0 ? -INFINITY : x > 0 ? x : bit_cast<double>(0x7FF8000000000000ull);
   const int shift = x < 1e-300l ? 100 : 0;
   x *= powerOfTwo(shift);
   const int n = int(bit_cast<uint64_t>(x * 0.7071067811865476l) >> 52) - 1022;
-  const real mantissa = x * powerOfTwo(-n / 2) * powerOfTwo(n / 2 - n), s = (mantissa - 1) / (mantissa + 1);
+  const real mantissa = x * powerOfTwo(-n / 2) * powerOfTwo(n / 2 - n),
+             s = (mantissa - 1) / (mantissa + 1);
   real sum = 0;
-  [ForceUnroll] for (int k = 23; k > 0; k -= 2) sum = sum * s * s + 1 / real(k);
+  [ForceUnroll] for (int k = 23; k > 0; k -= 2)
+    sum = sum * s * s + 1 / real(k);
   return 2 * s * sum + (n - shift) * 0.6931471805599453l;
 }
 #else
@@ -62,7 +66,8 @@ real power(real x, real y) {
   }
   if (x == 1 || (x == -1 && abs(y) == INFINITY)) return 1;
   const bool whole = y == floor(y), odd = whole && floor(y / 2) * 2 != y;
-  const real exponent = y * logarithm(whole ? abs(x) : x), size = isNan(exponent) ? exponent : exponential(exponent);
+  const real exponent = y * logarithm(whole ? abs(x) : x),
+             size = isNan(exponent) ? exponent : exponential(exponent);
   return odd && x < 0 ? -size : size;
 }
 
@@ -80,8 +85,13 @@ real normalCdf(real x) {
 #else
   // The fit of csrc/cpu/simd/gelu.h.
   const float t = 1 / (1 + 0.3f * abs(x));
-  const float fit = 0.119629301f + t * (0.120753926f + t * (0.0999136736f + t * (0.128561046f +
-      t * (-0.0536825878f + t * (0.206352409f + t * (-0.157202478f + t * 0.0356746377f))))));
+  const float fit =
+      0.119629301f +
+      t * (0.120753926f +
+           t * (0.0999136736f +
+                t * (0.128561046f +
+                     t * (-0.0536825878f +
+                          t * (0.206352409f + t * (-0.157202478f + t * 0.0356746377f))))));
   const float tail = fit * t * exp(-0.5f * x * x);
   return x < 0 ? tail : 1 - tail;
 #endif

@@ -5,7 +5,7 @@
 
 static const int4 kLanes = int4(0, 1, 2, 3);
 
-// Quads at an edge, or out of alignment, go element by element in loops, which keeps the code small.
+// Quads at an edge, or out of alignment, go element by element in loops, to keep the code small.
 struct Matrix {
   uint64_t address;
   int64_t row_stride, col_stride;
@@ -21,7 +21,8 @@ struct Matrix {
 
   // Whether one aligned access covers the quad.
   bool isWide(int row, int col) {
-    return col_stride == 1 && col + 4 <= cols && (uint(addressOf(row, col)) & (4 * sizeOf(type) - 1)) == 0;
+    return col_stride == 1 && col + 4 <= cols &&
+           (uint(addressOf(row, col)) & (4 * sizeOf(type) - 1)) == 0;
   }
 
   // The bits of a quad of 16-bit elements.
@@ -43,7 +44,8 @@ struct Matrix {
     }
     real4 values = 0;
     if (row >= rows) return values;
-    if (type == kFloat32 && isWide(row, col)) return real4(loadAligned<16>((float4*)addressOf(row, col)));
+    if (type == kFloat32 && isWide(row, col))
+      return real4(loadAligned<16>((float4*)addressOf(row, col)));
     [loop] for (int k = 0; k < min(4, cols - col); ++k) {
       const int64_t at = offset(row, col + k);
       real value;
@@ -60,22 +62,29 @@ struct Matrix {
     if (row >= rows) return;
     if (type == kFloat16 || type == kBFloat16) {
       uint4 bits;
-      [ForceUnroll] for (int k = 0; k < 4; ++k) bits[k] = encode16(float(values[k]), type);
-      if (isWide(row, col)) return storeAligned<8>((uint2*)addressOf(row, col), bits.xz | bits.yw << 16);
-      [loop] for (int k = 0; k < min(4, cols - col); ++k) *(uint16_t*)addressOf(row, col + k) = uint16_t(bits[k]);
+      [ForceUnroll] for (int k = 0; k < 4; ++k)
+        bits[k] = encode16(float(values[k]), type);
+      if (isWide(row, col))
+        return storeAligned<8>((uint2*)addressOf(row, col), bits.xz | bits.yw << 16);
+      [loop] for (int k = 0; k < min(4, cols - col); ++k)
+        *(uint16_t*)addressOf(row, col + k) = uint16_t(bits[k]);
       return;
     }
-    if (kReal == kFloat32 && isWide(row, col)) return storeAligned<16>((float4*)addressOf(row, col), float4(values));
-    [loop] for (int k = 0; k < min(4, cols - col); ++k) store(address, offset(row, col + k), kReal, values[k]);
+    if (kReal == kFloat32 && isWide(row, col))
+      return storeAligned<16>((float4*)addressOf(row, col), float4(values));
+    [loop] for (int k = 0; k < min(4, cols - col); ++k)
+      store(address, offset(row, col + k), kReal, values[k]);
   }
 };
 
 Matrix matrixOf(View view, uint head, int rows, int cols, int type) {
   int64_t offset = 0;
   [ForceUnroll] for (int a = 0; a < kAxes; ++a) {
-    if (a < view.axis_count) offset += head / view.axes[a].heads_per_step % view.axes[a].size * view.axes[a].stride;
+    if (a < view.axis_count)
+      offset += head / view.axes[a].heads_per_step % view.axes[a].size * view.axes[a].stride;
   }
-  return Matrix(view.address + offset * sizeOf(type), view.row_stride, view.col_stride, type, rows, cols);
+  return Matrix(view.address + offset * sizeOf(type), view.row_stride, view.col_stride, type, rows,
+                cols);
 }
 
 // The `member`-th of the heads that share a slice of the view.

@@ -1,4 +1,4 @@
-// The tile product of attention and matmul: Accumulator += left (ROWS x SIDE) * right (SIDE x SIDE).
+// The tile product of attention and matmul: sums += left (ROWS x SIDE) * right (SIDE x SIDE).
 //
 // Both factors pass through shared memory, in rows that are padded against bank conflicts. Only the
 // included header differs between plain arithmetic and cooperative matrices.
@@ -27,7 +27,10 @@ groupshared real rowFactors[ROWS];
 static int thread;
 
 void startThread() {
-  const uint subgroup = spirv_asm { OpCapability GroupNonUniform; result:$$uint = OpLoad builtin(SubgroupId:uint) };
+  const uint subgroup = spirv_asm {
+    OpCapability GroupNonUniform;
+    result:$$uint = OpLoad builtin(SubgroupId:uint)
+  };
   thread = subgroup * WaveGetLaneCount() + WaveGetLaneIndex();
 }
 
@@ -52,7 +55,8 @@ Fetched fetch(Matrix from, int row, int col, int rows, bool byColumn) {
     const int index = thread + k * THREADS;
     const bool inside = (k + 1) * THREADS <= rows * SIDE_QUADS || index < rows * SIDE_QUADS;
     tile.quads[k] = Quad(0);
-    if (inside) tile.quads[k] = loadQuad(source, corner.x + index / across, corner.y + index % across * 4);
+    if (inside)
+      tile.quads[k] = loadQuad(source, corner.x + index / across, corner.y + index % across * 4);
   }
   return tile;
 }
@@ -67,9 +71,15 @@ void commit(Fetched tile, int start, int rows, bool byColumn) {
   }
 }
 
-Fetched fetchLeft(Matrix from, int row, int col, bool byColumn) { return fetch(from, row, col, ROWS, byColumn); }
-Fetched fetchRight(Matrix from, int row, int col, bool byColumn) { return fetch(from, row, col, SIDE, byColumn); }
-void commitLeft(Fetched tile, int slot, bool byColumn) { commit(tile, slot * LEFT_QUADS, ROWS, byColumn); }
+Fetched fetchLeft(Matrix from, int row, int col, bool byColumn) {
+  return fetch(from, row, col, ROWS, byColumn);
+}
+Fetched fetchRight(Matrix from, int row, int col, bool byColumn) {
+  return fetch(from, row, col, SIDE, byColumn);
+}
+void commitLeft(Fetched tile, int slot, bool byColumn) {
+  commit(tile, slot * LEFT_QUADS, ROWS, byColumn);
+}
 void commitRight(Fetched tile, bool byColumn) { commit(tile, SLOTS * LEFT_QUADS, SIDE, byColumn); }
 
 // Where the k-th quad that a thread writes out lies in the tile. Neighbours write neighbours.

@@ -27,7 +27,8 @@ Quad loadQuad(Matrix from, int row, int col) { return from.rawQuad(row, col); }
 float4 asMultiplied(float4 values) {
   const uint last = TYPE == kBFloat16 ? 0x10000 : 0x2000;
   const uint4 bits = asuint(values);
-  return asfloat(select((bits << 1) > 0xFF000000, uint4(0x7FC00000), (bits + last / 2) & ~(last - 1)));
+  return asfloat(
+      select((bits << 1) > 0xFF000000, uint4(0x7FC00000), (bits + last / 2) & ~(last - 1)));
 }
 
 Quad toQuad(float4 values) {
@@ -50,7 +51,8 @@ struct Accumulator {
   static int rowOf(int down) { return thread / ACROSS * MY_ROWS + down * M; }
 
   [mutating] void clear() {
-    [unroll] for (int i = 0; i < SUMS_DOWN * SUMS_ACROSS; ++i) sums[i] = Sum(0.0f);
+    [unroll] for (int i = 0; i < SUMS_DOWN * SUMS_ACROSS; ++i)
+      sums[i] = Sum(0.0f);
   }
 
   [mutating] void multiplyAdd(int slot, bool leftByColumn, bool rightByColumn) {
@@ -60,20 +62,25 @@ struct Accumulator {
       Left left[SUMS_DOWN];
       [unroll] for (int r = 0; r < SUMS_DOWN; ++r) {
         if (leftByColumn) {
-          left[r] = Left.Load<CoopMatMatrixLayout.ColumnMajor>(tiles, leftStart + depth * tallStride + rowOf(r) / 4, tallStride);
+          left[r] = Left.Load<CoopMatMatrixLayout.ColumnMajor>(
+              tiles, leftStart + depth * tallStride + rowOf(r) / 4, tallStride);
         } else {
-          left[r] = Left.Load<CoopMatMatrixLayout.RowMajor>(tiles, leftStart + rowOf(r) * stride + depth / 4, stride);
+          left[r] = Left.Load<CoopMatMatrixLayout.RowMajor>(
+              tiles, leftStart + rowOf(r) * stride + depth / 4, stride);
         }
       }
       [unroll] for (int c = 0; c < SUMS_ACROSS; ++c) {
         Right right;
         if (rightByColumn) {
-          right = Right.Load<CoopMatMatrixLayout.ColumnMajor>(tiles, rightStart + c * N * stride + depth / 4, stride);
+          right = Right.Load<CoopMatMatrixLayout.ColumnMajor>(
+              tiles, rightStart + c * N * stride + depth / 4, stride);
         } else {
-          right = Right.Load<CoopMatMatrixLayout.RowMajor>(tiles, rightStart + depth * stride + c * N / 4, stride);
+          right = Right.Load<CoopMatMatrixLayout.RowMajor>(
+              tiles, rightStart + depth * stride + c * N / 4, stride);
         }
         [unroll] for (int r = 0; r < SUMS_DOWN; ++r) {
-          sums[r * SUMS_ACROSS + c] = coopMatMulAdd<float, false>(left[r], right, sums[r * SUMS_ACROSS + c]);
+          sums[r * SUMS_ACROSS + c] =
+              coopMatMulAdd<float, false>(left[r], right, sums[r * SUMS_ACROSS + c]);
         }
       }
     }
@@ -83,7 +90,8 @@ struct Accumulator {
   [mutating] void scaleRows() {
     [unroll] for (int r = 0; r < SUMS_DOWN; ++r) {
       const Sum factors = Sum.Load<CoopMatMatrixLayout.ColumnMajor>(rowFactors, rowOf(r), 0);
-      [unroll] for (int c = 0; c < SUMS_ACROSS; ++c) sums[r * SUMS_ACROSS + c] = sums[r * SUMS_ACROSS + c] * factors;
+      [unroll] for (int c = 0; c < SUMS_ACROSS; ++c)
+        sums[r * SUMS_ACROSS + c] = sums[r * SUMS_ACROSS + c] * factors;
     }
   }
 

@@ -17,7 +17,8 @@ void putQuad(int start, int line, int quad, int across, bool byColumn, Quad valu
     tiles[start + line * STRIDE + quad] = values;
     return;
   }
-  [ForceUnroll] for (int k = 0; k < 4; ++k) tiles[start + (4 * quad + k) * STRIDE + line / 4][line % 4] = values[k];
+  [ForceUnroll] for (int k = 0; k < 4; ++k)
+    tiles[start + (4 * quad + k) * STRIDE + line / 4][line % 4] = values[k];
 }
 
 static const int DOWN = THREADS / ACROSS;
@@ -30,13 +31,15 @@ struct Accumulator {
   static int quadOf(int index) { return thread % ACROSS + index % MY_QUADS * ACROSS; }
 
   [mutating] void clear() {
-    [unroll] for (int i = 0; i < MY_ROWS * MY_QUADS; ++i) sums[i] = 0;
+    [unroll] for (int i = 0; i < MY_ROWS * MY_QUADS; ++i)
+      sums[i] = 0;
   }
 
   [mutating] void multiplyAdd(int slot, bool leftByColumn, bool rightByColumn) {
     for (int depth = 0; depth < SIDE_QUADS; ++depth) {
       real4 left[MY_ROWS];
-      [unroll] for (int r = 0; r < MY_ROWS; ++r) left[r] = tiles[slot * LEFT_QUADS + rowOf(r * MY_QUADS) * STRIDE + depth];
+      [unroll] for (int r = 0; r < MY_ROWS; ++r)
+        left[r] = tiles[slot * LEFT_QUADS + rowOf(r * MY_QUADS) * STRIDE + depth];
       [ForceUnroll] for (int k = 0; k < 4; ++k) {
         [unroll] for (int q = 0; q < MY_QUADS; ++q) {
           const real4 right = tiles[SLOTS * LEFT_QUADS + (4 * depth + k) * STRIDE + quadOf(q)];
@@ -49,10 +52,12 @@ struct Accumulator {
   }
 
   [mutating] void scaleRows() {
-    [unroll] for (int i = 0; i < MY_ROWS * MY_QUADS; ++i) sums[i] *= rowFactors[rowOf(i)];
+    [unroll] for (int i = 0; i < MY_ROWS * MY_QUADS; ++i)
+      sums[i] *= rowFactors[rowOf(i)];
   }
 
   void spill() {
-    [unroll] for (int i = 0; i < MY_ROWS * MY_QUADS; ++i) spilled[rowOf(i) * SPILL_STRIDE + quadOf(i)] = sums[i];
+    [unroll] for (int i = 0; i < MY_ROWS * MY_QUADS; ++i)
+      spilled[rowOf(i) * SPILL_STRIDE + quadOf(i)] = sums[i];
   }
 };
