@@ -43,7 +43,7 @@ class FlashAttention(torch.autograd.Function):
         return out, lse, state
 
     @staticmethod
-    def backward(  # type: ignore[override]
+    def backward(
         ctx: Any, out_grad: Tensor | None, lse_grad: Tensor | None = None, _: None = None
     ) -> tuple[Tensor | None, ...]:
         saved, needed = ctx.saved_tensors, ctx.needs_input_grad
@@ -95,7 +95,7 @@ _attention_backward = differentiate(
     ops.library, ops.attention_backward, FlashAttentionBackward, higher_order.backward
 )
 
-record = super(torch.autograd.Function, FlashAttention).apply  # type: ignore[misc]
+record = super(torch.autograd.Function, FlashAttention).apply
 """`record(query, key, value, mask, [other fields, results])` gives the derivatives to a result that
 is already there. Autograd spends time on each input and output, so this form has the fewest."""
 

@@ -58,6 +58,7 @@ def differentiate(
     """Gives `operator` its derivatives, and returns the quickest way to call it.
 
     That way may give None for the results that are not wanted.
+
     Reverse mode is `function`. Forward mode runs `decomposition`, the same computation in plain
     torch operators, whose tangents torch works out to any order.
     """

@@ -16,7 +16,7 @@ extensions: list[Any] = [native._C] if native.load_error is None else []
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _function_mode = torch._C._is_torch_function_mode_enabled
 _transforms = torch._C._are_functorch_transforms_active
-_tracing = torch._C._is_tracing  # type: ignore[attr-defined]
+_tracing = torch._C._is_tracing
 _profiling = torch._C._autograd._profiler_enabled
 
 

@@ -1,5 +1,4 @@
-// Counter-based dropout bits. flash_ext/dropout_bits.py computes the same bits with torch
-// operators.
+// Counter-based dropout bits. flash_ext/dropout_bits.py computes the same in torch operators.
 //
 // Whether an element is kept depends on the seed and on its coordinates (head, row, column) alone,
 // so the backward recomputes the decision, under any tiling and on any device. Rows and columns

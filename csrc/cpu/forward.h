@@ -7,8 +7,8 @@
 namespace flash::cpu {
 namespace {
 
-// For some queries, over the keys so far: sum(exp(score - max) * value), max, sum(exp(score -
-// max)).
+// For some queries, over the keys so far: the weighted sum of the values, the largest score, and
+// the sum of the weights. A weight is exp(score - max).
 template <class T>
 struct Running {
   Rows<T> out;

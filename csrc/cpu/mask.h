@@ -38,8 +38,7 @@ void apply_band(const Band& band, const Tile& tile, Rows<T> scores) {
   for (Index i = tile.queries.begin; i < tile.queries.end; i += kLanes<T>) {
     const auto hide = [&](Range keys) {
       for (Index j = keys.begin; j < keys.end; ++j) {
-        // The positions that see key j, from the first lane's, clamped so that T holds them
-        // exactly.
+        // The positions that see key j, from the first lane's, clamped to be exact in T.
         const Index key = j - band.position(i);
         const T first = std::clamp<Index>(key - band.right, -1, kLanes<T>);
         const T last = std::clamp<Index>(key + band.left, -1, kLanes<T>);

@@ -37,8 +37,7 @@ FLASH_INLINE Vec<T> column_maximum(Rows<T> column, Index keys, Vec<T> start) {
   return maximum(maximum(chains[0], chains[1]), maximum(chains[2], chains[3]));
 }
 
-// Fills the last vector of packed rows with hidden scores, makes each vector a row, and counts
-// them.
+// Pads packed rows with hidden scores to whole vectors, makes each of those a row, and counts them.
 template <class T>
 Index as_whole_vectors(Rows<T>& scores, Index rows) {
   const Index used = rows * scores.stride, vectors = ceil_div(used, kLanes<T>);

@@ -37,7 +37,7 @@ class Worker {
 
   void start_task(const Task& task) {
     task_ = task;
-    beyond_ = -1;
+    nears_end_ = false;
     key_ = problem_.key.at(task.head);
     value_ = problem_.value.at(task.head);
     queries_.pack(problem_.query.at(task.head).block(task.queries), problem_.scale,
@@ -67,12 +67,12 @@ class Worker {
     constexpr Index kNear = 512;
     if (!prefetches_) return;
     Lookahead& lookahead = products_.lookahead;
-    if (beyond_ < 0) lookahead.clear();
-    if (beyond_ < 0 && task_.keys.end - keys.begin <= kNear) {
+    lookahead.clear(nears_end_);
+    if (!nears_end_ && task_.keys.end - keys.begin <= kNear) {
+      nears_end_ = true;
       beyond();
-      beyond_ = lookahead.size();
+      lookahead.pin();
     }
-    if (beyond_ >= 0) lookahead.clear(beyond_), beyond_ = lookahead.size();
     prefetch_keys(task_, keys.end);
   }
 
@@ -120,10 +120,10 @@ class Worker {
  private:
   typename Products::QueryBlock queries_;
   Scratch<Tile> tiles_;
-  bool prefetches_;
+  bool prefetches_, nears_end_ = false;
   Task task_;
   Matrix key_, value_;
-  Index first_key_ = 0, beyond_ = -1, scores_computed_ = 0;
+  Index first_key_ = 0, scores_computed_ = 0;
 };
 
 // Runs all tasks of a schedule, on one `Pass(arguments...)` per worker.

@@ -83,17 +83,18 @@ class MultiheadAttention(nn.MultiheadAttention):
     def _tiled_project(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
         """Query, key and value, each as `(..., H, D)`."""
         packed, bias = self.in_proj_weight, self.in_proj_bias
-        heads = [self.num_heads, self.head_dim]
+        heads, width = self.num_heads, self.head_dim
         if packed is not None:
             if query is key and key is value:
-                return list(
-                    torch.unflatten(_linear(query, packed, bias), -1, [3] + heads).unbind(-3)
-                )
+                together = _linear(query, packed, bias)
+                return list(torch.unflatten(together, -1, [3, heads, width]).unbind(-3))
             weights = list(packed.chunk(3))
         else:
             weights = [self.q_proj_weight, self.k_proj_weight, self.v_proj_weight]
         return [
-            _linear(x, weights[i], None if bias is None else bias.chunk(3)[i]).unflatten(-1, heads)
+            _linear(x, weights[i], None if bias is None else bias.chunk(3)[i]).unflatten(
+                -1, [heads, width]
+            )
             for i, x in enumerate([query, key, value])
         ]
 

@@ -12,9 +12,11 @@ class Lookahead {
   // `reuse` is how many multiply-adds each element takes part in. The fewer, the faster the pace.
   explicit Lookahead(Index reuse) : interval_(24 * std::min<Index>(reuse, 128)) {}
 
-  Index size() const { return count_; }
-  // Forgets all but the first `kept` blocks.
-  void clear(Index kept = 0) { count_ = std::min(count_, kept); }
+  // Marks the blocks so far as ones that `clear` can be told to keep.
+  void pin() { pinned_ = count_; }
+  void clear(bool keep_pinned = false) {
+    count_ = pinned_ = keep_pinned ? std::min(count_, pinned_) : 0;
+  }
 
   void add(const Matrix& block) {
     if (block.col_stride != 1 || block.rows <= 0 || count_ == std::ssize(blocks_)) return;
@@ -53,7 +55,7 @@ class Lookahead {
   };
 
   std::array<Pending, 12> blocks_;
-  Index count_ = 0, interval_;
+  Index count_ = 0, pinned_ = 0, interval_;
 };
 
 }  // namespace
