@@ -18,15 +18,13 @@ struct Isa {
   const Kernels* kernels;
 };
 
-// Whether Linux offers AMX's registers, or with `claim` whether it grants them to this process.
-[[maybe_unused]] bool has_tiles([[maybe_unused]] bool claim) {
+// Whether Linux grants AMX's registers to this process, as it does to torch's own kernels.
+[[maybe_unused]] bool claim_tiles() {
 #if defined(FLASH_AMX_MODEL)
   return true;
 #elif defined(__x86_64__) && defined(__linux__)
-  constexpr int kGetSupported = 0x1021, kRequest = 0x1023, kTileData = 18;
-  if (claim) return syscall(SYS_arch_prctl, kRequest, kTileData) == 0;
-  std::uint64_t features = 0;
-  return syscall(SYS_arch_prctl, kGetSupported, &features) == 0 && features >> kTileData & 1;
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 #else
   return false;
 #endif
@@ -43,19 +41,16 @@ const std::vector<Isa>& isas() {
         __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
       // Pairs were measured to be faster on AMD's cores, and elsewhere are only a choice.
       const bool pairs = __builtin_cpu_supports("avx512bf16");
+      if (pairs && claim_tiles()) found.push_back({"amx", &kAmx});
+      if (pairs && is_amd()) found.push_back({"avx512_bf16", &kAvx512Bf16});
       found.push_back({"avx512", &kAvx512});
-      if (pairs)
-        found.insert(is_amd() ? found.begin() : found.end(), {"avx512_bf16", &kAvx512Bf16});
+      if (pairs && !is_amd()) found.push_back({"avx512_bf16", &kAvx512Bf16});
     }
     if (avx2) found.push_back({"avx2", &kAvx2});
 #elif defined(__aarch64__)
     found.push_back({"neon", &kNeon});
 #endif
     found.push_back({"baseline", &kBaseline});
-#if defined(__x86_64__)
-    // Only a choice, until its tests have passed on the hardware.
-    if (__builtin_cpu_supports("avx512bf16") && has_tiles(false)) found.push_back({"amx", &kAmx});
-#endif
     return found;
   }();
   return supported;
@@ -74,7 +69,7 @@ std::vector<std::string> supported_isas() {
 void select_isa(const std::string& name) {
   std::string choices;
   for (std::size_t i = 0; i < isas().size(); ++i) {
-    if (isas()[i].name == name && (name != "amx" || has_tiles(true))) return selected.store(i);
+    if (isas()[i].name == name) return selected.store(i);
     choices += (i ? ", " : "") + std::string(isas()[i].name);
   }
   throw std::invalid_argument("instruction set '" + name +
