@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from oracle import check, operands, random
+from oracle import check, evaluate, operands, random
 
 import flash_ext
 from flash_ext import scaled_dot_product_attention as attention
@@ -111,3 +111,14 @@ def test_decoding_against_a_slice_of_a_cache(backend, heads, key_heads, queries,
         alibi_slopes=torch.rand(heads) / 100,
         return_lse=True,
     )
+
+
+def test_rounded_weights_do_not_reach_the_gradient_of_the_sinks(backend):
+    """That gradient is in float32, and a sum over all rows in which terms cancel."""
+    dtype = torch.float16 if backend.type == "vulkan" else torch.bfloat16
+    q, k, v = operands((2,), 200, 15, 40, dtype=dtype)
+    arguments = {"query": q, "key": k, "value": v, "sinks": random(2), "dropout_p": 0.5}
+    ours = evaluate(attention, arguments, lambda t: t.detach().to(backend))
+    exact = evaluate(flash_ext.reference.attention, arguments, lambda t: t.detach().double())
+    label = "gradient of sinks"
+    torch.testing.assert_close(ours[label].double(), exact[label], rtol=0, atol=5e-5)

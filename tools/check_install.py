@@ -17,12 +17,14 @@ ROOT = Path(__file__).resolve().parent.parent
 TORCHES = ["torch==2.11.*", "torch==2.13.0", "torch"]
 
 STEP = """
-import pathlib, sys, flash_ext, flash_ext.vulkan
+import pathlib, sys, torch, flash_ext, flash_ext.vulkan
 from train_characters import train
 assert pathlib.Path(flash_ext.__file__).is_relative_to(sys.prefix), flash_ext.__file__
 assert pathlib.Path(flash_ext.__file__).with_name("py.typed").exists()
 assert flash_ext.vulkan.is_available(), flash_ext.vulkan.why_unavailable()
 text = "to be or not to be" * 9
+x = torch.ones(2, 3)
+assert flash_ext._C.is_ready((x, x, x), False), "calls cannot skip the dispatcher"
 cpu, gpu = (next(train(flash_ext.TransformerEncoderLayer, text, 8, d)) for d in ("cpu", "vulkan"))
 assert flash_ext._C.scores_computed() > 0 and abs(cpu - gpu) < 1e-3, (cpu, gpu)
 """

@@ -64,12 +64,12 @@ class Backward : public Worker<Products> {
         query_buffer_(block_.queries, problem.key_width()),
         key_buffer_(block_.keys, problem.key_width()),
         value_buffer_(block_.keys, problem.value_width()),
-        bias_grads_(gradients, block_),
+        bias_grads_(problem, gradients, block_),
         max_(block_.queries),
         inverse_sum_(block_.queries),
         delta_(block_.queries),
         lse_grad_(block_.queries),
-        sink_grad_(block_.queries) {}
+        sink_weight_(block_.queries) {}
 
   void run(Index index) {
     const BackwardTask& task = schedule_.task(index);
@@ -88,10 +88,8 @@ class Backward : public Worker<Products> {
         this->prefetch(*operand, task, keys);
       key_grad_ = {key_buffer_, problem_.key_width()};
       value_grad_ = {value_buffer_, problem_.value_width()};
-      bias_grads_.start(task.queries, keys);
-      for (const Tile& tile : tiles) {
-        add_tile(tile, tile.keys.shifted(-j));
-      }
+      bias_grads_.start_keys(keys);
+      for (const Tile& tile : tiles) add_tile(tile, tile.keys.shifted(-j));
 
       schedule_.await_turn(index, keys.end);
       key_sum_.add(task, keys, key_grad_.total(keys.size()), scale);
@@ -102,7 +100,7 @@ class Backward : public Worker<Products> {
     write_rows<T>(gradients_.query.at(task.head).block(task.queries),
                   query_grad_.total(task.queries.size()), Uniform<T>{scale});
     schedule_.await_turn(index, BackwardSchedule::kAllKeys);
-    bias_grads_.add_rows(task, sink_grad_.data(), lse_grad_.data());
+    bias_grads_.add_rows(task, {delta_.data(), lse_grad_.data(), sink_weight_.data()});
     schedule_.finish_turn(index, BackwardSchedule::kAllKeys);
   }
 
@@ -147,6 +145,7 @@ class Backward : public Worker<Products> {
     query_rows_.stage(problem_.query.at(task.head).block(task.queries), kForSums, task.keys.size());
     out_grad_rows_.stage(out_grad, kForSums, task.keys.size());
     query_grad_ = {query_buffer_, problem_.key_width()};
+    bias_grads_.start_queries(task.queries);
     load_statistics(task, out_grad);
     include_lse_and_sinks(task);
   }
@@ -169,21 +168,16 @@ class Backward : public Worker<Products> {
     invert_sums<T>(inverse_sum_.data(), out.rows, 1);
   }
 
-  // The logsumexp's derivative by a score is P, so its gradient comes off delta. A sink is a key
-  // whose dP is zero.
+  // The logsumexp's derivative by a score is P, so its gradient comes off delta.
   void include_lse_and_sinks(const Task& task) {
-    for (Index i = 0; i < task.queries.size(); i += kLanes<T>) {
-      store(&lse_grad_[i], Vec<T>{});
-      store(&sink_grad_[i], Vec<T>{});
-    }
+    for (Index i = 0; i < task.queries.size(); i += kLanes<T>) store(&lse_grad_[i], Vec<T>{});
     if (!gradients_.lse && !problem_.sinks) return;
     const Matrix lse_grad = gradients_.lse ? gradients_.lse.at(task.head) : Matrix{};
     const Matrix sinks = problem_.sinks ? problem_.sinks.at(task.head) : Matrix{};
     for (Index i = 0, query = task.queries.begin; query < task.queries.end; ++i, ++query) {
       lse_grad_[i] = lse_grad && inverse_sum_[i] != 0 ? *lse_grad.row<T>(query) : 0;
       delta_[i] -= lse_grad_[i];
-      const T weight = sinks ? std::exp(*sinks.row<T>(query) - max_[i]) * inverse_sum_[i] : 0;
-      sink_grad_[i] = -weight * delta_[i];
+      if (sinks) sink_weight_[i] = std::exp(*sinks.row<T>(query) - max_[i]) * inverse_sum_[i];
     }
   }
 
@@ -196,7 +190,7 @@ class Backward : public Worker<Products> {
   RowBuffer<T> query_buffer_, key_buffer_, value_buffer_;
   Sums<T> query_grad_, key_grad_, value_grad_;
   BiasGradients<T> bias_grads_;
-  Scratch<T> max_, inverse_sum_, delta_, lse_grad_, sink_grad_;
+  Scratch<T> max_, inverse_sum_, delta_, lse_grad_, sink_weight_;
 };
 
 template <class Products, class T = typename Products::T>

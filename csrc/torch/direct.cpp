@@ -67,12 +67,13 @@ class PythonFrame final : public Frame {
     return true;
   }
 
-  // Numbers convert to one another, as they do in a schema.
+  // Numbers convert to one another, as they do in a schema. Tensors are copied, because letting
+  // go of the last reference from C++ takes the GIL.
   template <class T>
   T next() {
     require(read_ < count_, "an operator was given only ", count_, " arguments");
-    const auto convert = [this]<class Given>(Given& given) -> T {
-      if constexpr (std::is_convertible_v<Given, T>) return std::move(given);
+    const auto convert = [this]<class Given>(const Given& given) -> T {
+      if constexpr (std::is_convertible_v<Given, T>) return given;
       refuse("argument ", read_, " of an operator has the wrong type");
     };
     return std::visit(convert, arguments_[read_++]);

@@ -139,9 +139,10 @@ gpu::View sums_like(const gpu::View& target, VkDeviceAddress address, Index rows
   return view;
 }
 
-// One role of attention_backward.slang. It has one target, or the keys' and the values'.
+// One role of attention_backward.slang. It has one target, or the keys' and the values'. That of
+// the queries also completes `sink_rows`, if given.
 void run_backward(const AttentionCall& call, const Gradients& gradients, const char* statistics,
-                  int role, std::vector<const Operand*> targets) {
+                  int role, std::vector<const Operand*> targets, const Operand& sink_rows = {}) {
   const Problem& problem = call.problem;
   const bool by_key = role != gpu::kQueryGradient, of_mask = role == gpu::kMaskGradient;
   const Index key_width = problem.key_width(), value_width = problem.value_width();
@@ -169,6 +170,7 @@ void run_backward(const AttentionCall& call, const Gradients& gradients, const c
   const Rounds rounds(call.device.limits(), tiling,
                       args.members * (per_query_tile ? 1 : call.steps(tiling, by_key)), products);
 
+  args.targets[1] = writes(launch, sink_rows);
   std::optional<Temporary> sums[2];
   for (std::size_t t = 0; t < targets.size(); ++t) {
     args.sums[t] = args.targets[t] = writes(launch, *targets[t]);
@@ -228,13 +230,13 @@ void attention_backward(Device& device, const Problem& problem, const Gradients&
   args.result_grad = reads(launch, gradients.out);
   args.lse_grad = reads(launch, gradients.lse);
   args.statistics = launch.writes(statistics.data());
-  args.targets[0] =
-      writes(launch, dense(sink_rows, call.wide, problem.heads, problem.queries(), 1));
+  const Operand sinks = dense(sink_rows, call.wide, problem.heads, problem.queries(), 1);
+  args.targets[0] = writes(launch, sinks);
   args.targets[1] =
       writes(launch, dense(shift_rows, call.wide, problem.heads, problem.queries(), 1));
   call.run_rows(launch, gpu::kPrepareBackward, args);
 
-  run_backward(call, gradients, statistics.data(), gpu::kQueryGradient, {&gradients.query});
+  run_backward(call, gradients, statistics.data(), gpu::kQueryGradient, {&gradients.query}, sinks);
   run_backward(call, gradients, statistics.data(), gpu::kKeyGradients,
                {&gradients.key, &gradients.value});
   for (const Operand& bias : gradients.biases) {

@@ -8,6 +8,7 @@
 #define BY_KEY (ROLE != kQueryGradient)
 
 #include "lib/attention.slang"
+#include "lib/attention_results.slang"
 
 groupshared real4 streamedStatistics[SIDE];
 
@@ -44,15 +45,25 @@ void addMaskGradient(Values sums, uint head, Block block, int firstQuery) {
     total += sums.quads[k];
   }
   const real sum = rowSum(sumOf(total));
-  if (target.col_stride == 0 && thread % SHARERS == 0 && key < args.keys)
+  if (target.col_stride == 0 && leadsRow() && key < args.keys)
     target.set(key, 0, target.get(key, 0) + sum);
 }
 
+// See csrc/cpu/bias_gradient.h.
+void correctSinkGradient(real scoreGradSum, uint head, Block block, real4 statistics) {
+  const int row = block.first + myRow();
+  if (row >= block.query_end || !leadsRow()) return;
+  const Matrix target = matrixOf(args.targets[1], head, args.queries, 1, kReal);
+  const real weight = sinkWeight(args, head, row, statistics.x, statistics.y);
+  target.set(row, 0, target.get(row, 0) - weight * scoreGradSum);
+}
+
 // Turns capped scores into the weights P, and `scoreGrads` from dP into the gradient of the scores
-// before the cap. Their gradient after it is added to `maskGrad`.
-void softmaxGradient(Tile tile, real4 ownStatistics, inout Values weights, inout Values scoreGrads,
+// before the cap. Their gradient after it is added to `maskGrad`, and its sum returned.
+real softmaxGradient(Tile tile, real4 ownStatistics, inout Values weights, inout Values scoreGrads,
                      inout Values maskGrad) {
   const real gain = number(args.dropout.gain), softcap = number(args.softcap);
+  real4 total = 0;
   [unroll] for (int k = 0; k < OWN_QUADS; ++k) {
     const real4 capped = weights.quads[k], scores = tile.biased(capped, k);
     [ForceUnroll] for (int i = 0; i < 4; ++i) {
@@ -66,9 +77,11 @@ void softmaxGradient(Tile tile, real4 ownStatistics, inout Values weights, inout
       const real grad = weight == 1 && abs(difference) < INFINITY ? row.w : weight * difference;
       scoreGrads.quads[k][i] = scores[i] == -INFINITY ? real(0) : grad;
     }
+    total += scoreGrads.quads[k];
     if (ROLE == kMaskGradient) maskGrad.quads[k] += scoreGrads.quads[k];
     if (softcap != 0) scoreGrads.quads[k] *= 1 - (capped / softcap) * (capped / softcap);
   }
+  return sumOf(total);
 }
 
 [shader("compute")] [numthreads(THREADS, 1, 1)]
@@ -94,6 +107,7 @@ void main(uint3 id : SV_GroupID) {
     grad[c].clear();
     valueGrad[c].clear();
   }
+  real rowTotal = 0;
   Values maskGrad;
   [unroll] for (int k = 0; k < OWN_QUADS; ++k)
     maskGrad.quads[k] = 0;
@@ -124,7 +138,7 @@ void main(uint3 id : SV_GroupID) {
                                       BY_KEY ? outGrad : value, tile.start);
     tile.cap(weights);
     tile.drop(scoreGrads);
-    softmaxGradient(tile, ownStatistics, weights, scoreGrads, maskGrad);
+    rowTotal += softmaxGradient(tile, ownStatistics, weights, scoreGrads, maskGrad);
     if (ROLE != kMaskGradient)
       accumulate(grad, false, scoreGrads, BY_KEY ? query : key, tile.start, col);
     if (ROLE == kKeyGradients) {
@@ -134,6 +148,8 @@ void main(uint3 id : SV_GroupID) {
   }
 
   if (ROLE == kMaskGradient) return addMaskGradient(maskGrad, firstHead, block, reach.x);
+  if (!BY_KEY && slice == 0 && args.targets[1].address != 0)
+    correctSinkGradient(rowSum(rowTotal), firstHead, block, ownStatistics);
   const int rows = BY_KEY ? block.key_end : block.query_end;
   writeGradient(grad, 0, firstHead, block.first, rows, col, args.key_width, number(args.scale));
   if (BY_KEY)

@@ -22,7 +22,6 @@ Share shareOf(uint group) {
   return Share(block / args.block_count, split, slice, blockAt(block % args.block_count));
 }
 
-bool leadsRow() { return thread % SHARERS == 0; }
 bool resumes() { return args.round.first_step > 0; }
 
 // A row's maximum so far, and this thread's part of its sum of exponentials.

@@ -44,19 +44,18 @@ void prepareBackward(uint head, int row, uint thread, bool isRow) {
   const Matrix state = matrixOf(args.state, head, args.queries, 2, kReal);
   const real maximum = state.get(row, 0), sum = state.get(row, 1),
              inverse = sum == 0 ? real(0) : 1 / sum;
-  real lseGrad = 0, sinkGrad = 0;
+  real lseGrad = 0;
   if (args.lse_grad.address != 0 && inverse != 0)
     lseGrad = matrixOf(args.lse_grad, head, args.queries, 1, kReal).get(row, 0);
   delta -= lseGrad;
-  if (args.sinks.address != 0) {
-    sinkGrad =
-        -delta * inverse *
-        exponential(matrixOf(args.sinks, head, args.queries, 1, kReal).get(row, 0) - maximum);
-  }
+  const real weight = args.sinks.address != 0 ? sinkWeight(args, head, row, maximum, inverse) : 0;
+  const real sinkGrad = args.sinks.address != 0 ? -weight * delta : 0;
   ((real4*)args.statistics)[int64_t(head) * args.queries + row] =
       real4(maximum, inverse, delta, lseGrad);
+  // The queries' pass adds the rest of the correction for delta's rounding.
+  const real corrected = sinkGrad - weight * (sinkGrad - lseGrad);
   if (args.targets[0].address != 0)
-    matrixOf(args.targets[0], head, args.queries, 1, kReal).set(row, 0, sinkGrad);
+    matrixOf(args.targets[0], head, args.queries, 1, kReal).set(row, 0, corrected);
   if (args.targets[1].address != 0)
     matrixOf(args.targets[1], head, args.queries, 1, kReal).set(row, 0, lseGrad - sinkGrad);
 }

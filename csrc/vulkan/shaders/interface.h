@@ -141,7 +141,7 @@ struct AttentionArgs {
   View result_grad, lse_grad;
   View targets[2], sums[2];  // what this dispatch computes, and its partial sums
   // Per head and query. Forward: each split's maximum and sum. Backward: the maximum, the inverse
-  // sum, delta and a gap.
+  // sum, delta and the logsumexp's gradient.
   uint64_t statistics;
   uint64_t blocks;  // a Block each, for packed sequences
   DropoutArgs dropout;

@@ -17,6 +17,7 @@ struct Values {
 };
 
 int myRow() { return thread / SHARERS; }
+bool leadsRow() { return thread % SHARERS == 0; }
 int myQuad(int k) { return thread % SHARERS + k * SHARERS; }
 
 real sumOf(real4 quad) { return (quad.x + quad.y) + (quad.z + quad.w); }

@@ -39,3 +39,8 @@ real* splitStatistics(AttentionArgs args, uint head, uint split, uint slice, int
       (uint64_t(head * args.splits + split) * args.column_slices + slice) * args.queries + row;
   return (real*)(args.statistics + 2 * sizeOf(kReal) * index);
 }
+
+real sinkWeight(AttentionArgs args, uint head, int row, real maximum, real inverseSum) {
+  const real sink = matrixOf(args.sinks, head, args.queries, 1, kReal).get(row, 0);
+  return exponential(sink - maximum) * inverseSum;
+}
