@@ -264,3 +264,11 @@ def test_few_queries_over_plain_and_masked_blocks_in_turn(backend, queries, dtyp
     """On the CPU, plain blocks have their scores packed, and share their sums with the others."""
     q, k, v = operands((2,), queries, 601, 24, dtype=dtype)
     check(backend, q, k, v, attn_mask=torch.arange(601) != 200, sinks=random(2), scale=1.0)
+
+
+def test_many_small_weights_after_a_large_one_still_count(backend):
+    """Each is below half a unit of the sum."""
+    bias = torch.full((192,), -17.0).index_fill(0, torch.tensor(0), 0)
+    q, k = torch.zeros(32, 1).to(backend), torch.zeros(192, 1).to(backend)
+    _, lse = attention(q, k, k, bias.to(backend), return_lse=True)
+    assert (lse.cpu() - bias.double().logsumexp(0)).abs().max() < 2e-6

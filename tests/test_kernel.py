@@ -1,5 +1,6 @@
 """How the native CPU kernel works: what it skips, its threads, and its instruction sets."""
 
+import platform
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -72,6 +73,36 @@ def test_results_repeat_bit_for_bit(threads, dtype):
         torch.testing.assert_close(again, first, rtol=0, atol=0)
 
 
+def test_a_gradient_that_rows_share_is_summed_in_one_order_on_any_threads():
+    """Every other block sees no key, so it is done long before the one ahead of it."""
+    q, k, v = operands((), 2048, 2048, 32)
+    arguments = {"query": q, "key": k, "value": v, "sinks": random(), "return_lse": True}
+    arguments |= {"attn_mask": (torch.arange(2048) % 128 < 64)[:, None], "block_size": (64, 64)}
+    results = []
+    for threads in (1, 2, 3, 4, 8):
+        torch.set_num_threads(threads)
+        results.append(evaluate(attention, arguments, torch.Tensor.detach)["gradient of sinks"])
+    assert len({result.item() for result in results}) == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float16, torch.float32, torch.float64])
+@pytest.mark.parametrize("others_hidden", [False, True])
+def test_one_odd_element_is_seen_anywhere_in_a_cell(dtype, others_hidden):
+    keep = torch.eye(256, dtype=torch.bool).view(256, 16, 16) == others_hidden
+    mask = keep if dtype == torch.bool else keep.to(dtype).log()
+    values = torch.eye(16, dtype=torch.float32 if dtype == torch.bool else dtype).expand(
+        256, -1, -1
+    )
+    assert torch.equal(attention(0 * values, values, values, mask) > 0, keep)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 is slow on denormals")
+def test_denormals_are_flushed():
+    one, bias = torch.ones(1, 1), torch.tensor([0.0, -95.0])
+    assert bias[1].exp() > 0
+    assert attention(one, torch.zeros(2, 1), torch.tensor([[0.0], [1e30]]), bias) == 0
+
+
 def test_python_runs_while_the_kernel_does():
     torch.set_num_threads(1)
     x, waiting, finished = torch.randn(8192, 64), threading.Event(), _C.scores_computed()
@@ -100,7 +131,7 @@ def test_concurrent_calls_agree_with_a_lone_one():
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_bfloat16_is_multiplied_in_pairs_where_the_processor_can(dtype):
-    calls = counted(_C.paired_calls, lambda: check(CPU, *operands((), 33, 35, 7, dtype=dtype)))
+    calls = counted(_C.paired_calls, lambda: check(CPU, *operands((), 33, 35, 17, dtype=dtype)))
     assert calls == 2 * uses_matrix_units(CPU, dtype)
 
 

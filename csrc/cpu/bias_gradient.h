@@ -62,12 +62,13 @@ class BiasGradients {
     for (int b = 0; b < kBiases; ++b) {
       if (!targets_[b] || varies_by_key(targets_[b]) || task.queries.empty()) continue;
       const Matrix to = targets_[b].at(task.head).block(task.queries);
-      T sum = 0;
+      double sum = 0;
       for (Index i = 0; i < to.rows; ++i) {
         const T grad = b == kSinks ? sink_grad(rows, i) : rows.lse_grad[i] - sink_grad(rows, i);
-        (to.row_stride ? *to.row<T>(i) : sum) += grad;
+        if (to.row_stride) *to.row<T>(i) += grad;
+        sum += grad;
       }
-      *to.row<T>(0) += sum;
+      if (!to.row_stride) *to.row<T>(0) += sum;
     }
   }
 

@@ -18,8 +18,10 @@ void with_products(const Problem& problem, Body body) {
   Arena arena;
   if (problem.dtype() == DType::kFloat64) return body.template operator()<WideProducts<double>>();
 #ifdef FLASH_MULTIPLIES_PAIRS
-  // Few queries are bound by memory, and gain nothing from the faster products.
-  if (problem.dtype() == DType::kBFloat16 && problem.queries() >= kCell) {
+  // Few queries are bound by memory and narrow heads by the softmax, so neither repays the
+  // rounding.
+  if (problem.dtype() == DType::kBFloat16 &&
+      std::min(problem.queries(), problem.key_width()) >= kCell) {
     ++counters().paired_calls;
     return body.template operator()<PairProducts>();
   }

@@ -61,10 +61,16 @@ void online_softmax(const Tile& tile, Rows<T> scores, T* max, T* sum, T* decay, 
     const Vec<T> old_max = iota<T, kLanes<T>>() < T(period) ? load(max + i) : splat(kNoMaximum<T>);
     const Vec<T> new_max = fold_maximum<T>(column_maximum(column, keys, old_max), period);
     Vec<T> tile_sum{};
-    FLASH_PRAGMA(GCC unroll 2) for (Index j = 0; j < keys; ++j) {
-      const Vec<T> weight = exp_nonpositive<T>(load(column[j]) - new_max);
-      tile_sum += weight;
-      store(column[j], keep(j, weight));
+    // In runs, because each small weight would round on being added to a large sum.
+    for (Index first = 0; first < keys; first += kCell) {
+      const Index end = std::min(first + kCell, keys);
+      Vec<T> run_sum{};
+      FLASH_PRAGMA(GCC unroll 2) for (Index j = first; j < end; ++j) {
+        const Vec<T> weight = exp_nonpositive<T>(load(column[j]) - new_max);
+        run_sum += weight;
+        store(column[j], keep(j, weight));
+      }
+      tile_sum += run_sum;
     }
     const Vec<T> shrink = exp_nonpositive<T>(old_max - new_max);
     store(max + i, new_max);
