@@ -10,6 +10,7 @@ from backends import runs_kernel
 from hypothesis import given
 from hypothesis import strategies as st
 from oracle import evaluate, operands, random
+from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -163,3 +164,31 @@ def test_inference_mode():
     q, k, v = operands((), 3, 4, 5)
     with torch.inference_mode(), skipping_the_dispatcher():
         assert attention(q, k.clone(), v).is_inference()
+
+
+def test_a_tangent_is_followed():
+    q, k, v, tangent = torch.randn(4, 3, 5)
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(q, tangent)
+        ours, exact = (
+            forward_ad.unpack_dual(function(dual, k, v)).tangent
+            for function in (attention, flash_ext.reference.attention)
+        )
+    torch.testing.assert_close(ours, exact)
+
+
+@pytest.mark.parametrize("learned", range(4))
+def test_any_one_tensor_may_be_the_only_one_with_a_gradient(learned):
+    tensors = [random(3, 3, grad=index == learned) for index in range(4)]
+    ours, exact = (
+        torch.autograd.grad(function(*tensors).square().sum(), tensors[learned])
+        for function in (attention, flash_ext.reference.attention)
+    )
+    torch.testing.assert_close(ours, exact)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_a_trace_records_the_call_and_not_its_result():
+    first, second = torch.randn(2, 3, 4)
+    traced = torch.jit.trace(lambda x: attention(x, x, x), first, check_trace=False)
+    torch.testing.assert_close(traced(second), attention(second, second, second))
