@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
+from torch.autograd.function import _SingleLevelFunction
 
 from flash_ext import direct
 
@@ -65,7 +66,10 @@ def differentiate(
     schema = operator._schema.arguments
     positions = [i for i, argument in enumerate(schema) if "Tensor" in str(argument.type)]
     tensors_among = itemgetter(*positions)
-    apply_at_this_level = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    # Without the checks in Python that `function.apply` begins with.
+    apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    passes = {name: staticmethod(getattr(function, name)) for name in ("forward", "backward")}
+    at_this_level: Any = type(function.__name__, (_SingleLevelFunction,), passes)
 
     def kernel(*arguments: Any) -> Any:
         tensors = tensors_among(arguments)
@@ -75,9 +79,9 @@ def differentiate(
         if not needs_grad(tensors):
             return _run_kernel(operator, arguments)
         if not _transforms_active():
-            return apply_at_this_level(*arguments)
+            return apply(*arguments)
         with enable_single_level_autograd_function():
-            return apply_at_this_level(*arguments)
+            return at_this_level.apply(*arguments)
 
     def call(*arguments: Any) -> Any:
         differentiating = torch.is_grad_enabled() or forward_ad._current_level >= 0
