@@ -7,11 +7,10 @@ import torch
 from torch import Tensor
 
 from flash_ext import higher_order, ops
-from flash_ext.derivatives import below_autograd, differentiate, needs_grad
+from flash_ext.derivatives import bare_apply, below_autograd, differentiate, needs_grad
 from flash_ext.problem import DIFFERENTIABLE, FIELDS, TENSORS, Problem, gradient_names
 
 _GRADIENTS = len(DIFFERENTIABLE)
-_NONE_WANTED = (False, False, False)
 _DEFAULTS = (None, None, None, *Problem._field_defaults.values(), False, True)
 _BACKWARD_TENSORS = (*Problem._fields, "out", "state", "out_grad", "lse_grad")
 
@@ -46,16 +45,14 @@ class FlashAttention(torch.autograd.Function):
     def backward(
         ctx: Any, out_grad: Tensor | None, lse_grad: Tensor | None = None, _: None = None
     ) -> tuple[Tensor | None, ...]:
-        saved, needed = ctx.saved_tensors, ctx.needs_input_grad
+        *tensors, out, state = ctx.saved_tensors
         if out_grad is None:
-            out_grad = saved[-2].new_zeros(()).expand_as(saved[-2])
-        wanted = (needed + _NONE_WANTED)[3:_GRADIENTS]
-        arguments = saved[:-2] + ctx.options + saved[-2:] + (out_grad, lse_grad) + wanted
-        query, key, value, *biases = _attention_backward(*arguments)
-        if True not in wanted:
-            return (query, key, value) + (None,) * (len(needed) - 3)
-        biases = [grad if want else None for grad, want in zip(biases, wanted, strict=True)]
-        return (query, key, value, *biases, *(None,) * len(needed))[: len(needed)]
+            out_grad = out.new_zeros(()).expand_as(out)
+        needed = ctx.needs_input_grad
+        wanted = (*needed, False, False, False)[3:_GRADIENTS]
+        grads = _attention_backward(*tensors, *ctx.options, out, state, out_grad, lse_grad, *wanted)
+        given = [grad if need else None for grad, need in zip(grads, needed, strict=False)]
+        return *given, *(None,) * (len(needed) - len(given))
 
 
 class FlashAttentionBackward(torch.autograd.Function):
@@ -95,7 +92,7 @@ _attention_backward = differentiate(
     ops.library, ops.attention_backward, FlashAttentionBackward, higher_order.backward
 )
 
-record = super(torch.autograd.Function, FlashAttention).apply
+record = bare_apply(FlashAttention)
 """`record(query, key, value, mask, [other fields, results])` gives the derivatives to a result that
 is already there. Autograd spends time on each input and output, so this form has the fewest."""
 

@@ -44,6 +44,11 @@ def below_autograd(operator: Any, arguments: tuple[Any, ...]) -> Any:
         return _run_kernel(operator, arguments)
 
 
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without the checks in Python that it begins with. Not for transforms."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
 def _has_tangent(tensors: Iterable[Tensor | None]) -> bool:
     return any(
         t is not None and forward_ad.unpack_dual(t, level=0).tangent is not None for t in tensors
@@ -66,8 +71,7 @@ def differentiate(
     schema = operator._schema.arguments
     positions = [i for i, argument in enumerate(schema) if "Tensor" in str(argument.type)]
     tensors_among = itemgetter(*positions)
-    # Without the checks in Python that `function.apply` begins with.
-    apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    apply = bare_apply(function)
     passes = {name: staticmethod(getattr(function, name)) for name in ("forward", "backward")}
     at_this_level: Any = type(function.__name__, (_SingleLevelFunction,), passes)
 

@@ -10,7 +10,7 @@
 namespace flash::cpu {
 namespace {
 
-// Longer sums repay a register tile's start and end, and this is a multiple of every tile's height.
+// Longer sums repay a register tile's start and end, and x86's tile heights divide this one.
 constexpr Index kKeysPerBlock = 192;
 
 template <class Products>
