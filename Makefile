@@ -9,7 +9,7 @@ export PATH := $(abspath $(BIN)):$(PATH)
 NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cpp')
 SOURCES := $(shell find csrc -type f) tools/spirv.py tools/vulkan_build.py
 
-.PHONY: demo test test-download test-native test-install gpu-report bench lint format build clean
+.PHONY: demo test test-download test-native test-install gpu-compile gpu-report bench lint format build clean
 
 demo: build ## TEXT=file trains on your own text
 	$(BIN)/python examples/train_characters.py --device $(DEVICE) $(if $(TEXT),"$(TEXT)")
@@ -26,6 +26,9 @@ test-native:
 
 test-install: build $(VENV)/requirements-dev.done
 	$(BIN)/python tools/check_install.py $(ARGS)
+
+gpu-compile: build ## ARGS names chips, or is --quick
+	$(BIN)/python -m tools.gpu_compile $(ARGS)
 
 gpu-report:
 	tools/gpu_report.sh $(PYTHON)

@@ -85,6 +85,29 @@ def _attention_rows(case: Case, seconds: float) -> Iterator[Row]:
     )
 
 
+def _product_rows(seconds: float) -> Iterator[Row]:
+    """A linear layer's products and a decoding step, beside torch's on CUDA."""
+
+    def product(shape: tuple[int, int, int], dtype: torch.dtype, device: str) -> measure.Run:
+        x, weight = (torch.randn(n, shape[2]).to(device, dtype) for n in shape[:2])
+        return lambda: F.linear(x, weight)
+
+    for shape, dtype in (
+        ((4096, 4096, 4096), torch.float16),
+        ((4096, 4096, 4096), torch.float32),
+        ((1, 16384, 4096), torch.float16),
+    ):
+        ours, theirs = (product(shape, dtype, device) for device in ("vulkan", "cuda"))
+        name = f"linear, {'×'.join(map(str, shape))}, {str(dtype).removeprefix('torch.')}"
+        yield _row(name, "cuBLAS", ours, theirs, _cuda_seconds, seconds)
+    case = Case(16, 32, 1, 128, keys=4096, key_heads=8, dtype="float16", forward_only=True)
+    ours = Workload(dataclasses.replace(case, device="vulkan")).run(
+        flash_ext.scaled_dot_product_attention
+    )
+    theirs = Workload(dataclasses.replace(case, device="cuda")).run(F.scaled_dot_product_attention)
+    yield _row(case, "CUDA's default", ours, theirs, _cuda_seconds, seconds)
+
+
 def _aule_rows(seconds: float) -> Iterator[Row]:
     """It takes arrays on the host, so both sides are timed from host to host, by the wall clock."""
     peer, workload = importlib.import_module("aule.vulkan").Aule(), Workload(Case(1, 4, 512, 64))
@@ -150,6 +173,7 @@ def rows(arguments: argparse.Namespace) -> Iterator[Row]:
                 Case(batch, heads, tokens, width, dtype="float16", causal=causal), arguments.seconds
             )
     if torch.cuda.is_available():
+        yield from _product_rows(arguments.seconds)
         case = layer.Case(8, 2048, 1024, heads=16, dtype="float16")
         ours = layer.step(
             flash_ext.TransformerEncoderLayer, dataclasses.replace(case, device="vulkan")

@@ -8,7 +8,7 @@ Row = dict[str, str | float]
 def _cell(column: str, value: str | float) -> str:
     if isinstance(value, str):
         return value
-    if "share" in column:
+    if "share" in column.split("_"):
         return f"{value:.0%}"
     if "ratio" in column:
         return f"{value:.2f}×"

@@ -28,6 +28,7 @@ def _vulkan() -> Iterator[str]:
     if not vulkan.is_available():
         yield f"Vulkan: {vulkan.why_unavailable()}"
     for index in range(vulkan.device_count()):
+        vulkan.synchronize(index)  # opening the device tries its matrix units
         device = vulkan.get_device_properties(index)
         limits = device.limits
         yield f"vulkan:{index}: {device.name} ({limits.kind.name}), {device.driver}"
@@ -39,6 +40,8 @@ def _vulkan() -> Iterator[str]:
             yield f"  {dtype}: " + (
                 f"matrix units, {shape.m}x{shape.n}x{shape.k}" if shape else "plain shaders"
             )
+        if limits.float16_matrix and not limits.layout:
+            yield "  attention: plain shaders, because it cannot use these matrix units"
         yield "  float32: plain shaders"
         yield f"  float64: {'plain shaders' if limits.float64 else 'not supported'}"
 

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 import os
 import subprocess
 import sys
@@ -13,6 +14,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from flash_ext import _C, ops, vulkan
+from flash_ext.vulkan.extension import _vulkan
 
 ROOT = Path(__file__).parent.parent
 DEVICES = ["cpu", pytest.param("vulkan", marks=pytest.mark.vulkan)]
@@ -51,19 +53,45 @@ def use_backend(name):
         _C.select_isa(selected)
 
 
+def device_limits():
+    """A copy of them, once opening the device has settled them."""
+    vulkan.statistics()
+    return _vulkan.Limits(vulkan.get_device_properties().limits)
+
+
+@contextlib.contextmanager
+def use_limits(limits):
+    real = device_limits()
+    _vulkan.set_limits(0, limits)
+    try:
+        yield
+    finally:
+        _vulkan.set_limits(0, real)
+
+
+@contextlib.contextmanager
+def launched_shaders():
+    """A list that ends up with the shaders that ran."""
+    before, ran = [shader.launches for shader in _vulkan.compiled_shaders(0)], []
+    yield ran
+    after = itertools.zip_longest(_vulkan.compiled_shaders(0), before, fillvalue=0)
+    ran += [shader for shader, launches in after if shader.launches > launches]
+
+
 def uses_matrix_units(device, dtype):
+    """In attention."""
     if device.type != "vulkan":
         return dtype == torch.bfloat16 and _C.selected_isa() in ("avx512_bf16", "amx")
-    limits = vulkan.get_device_properties().limits
-    return {torch.float16: limits.float16_matrix, torch.bfloat16: limits.bfloat16_matrix}.get(
-        dtype
-    ) is not None
+    limits = device_limits()
+    shapes = {torch.float16: limits.float16_matrix, torch.bfloat16: limits.bfloat16_matrix}
+    return limits.layout is not None and shapes.get(dtype) is not None
 
 
 def shader_runs():
-    return collections.Counter(
-        vulkan.runtime._vulkan.dispatch_counts(0) if vulkan.is_available() else {}
-    )
+    runs = collections.Counter()
+    for shader in _vulkan.compiled_shaders(0) if vulkan.is_available() else []:
+        runs[f"{shader.name}.{shader.flavour}"] += shader.launches
+    return runs
 
 
 def kernel_work():

@@ -151,3 +151,12 @@ def varlen_definition(
 check_varlen = functools.partial(
     check, function=flash_ext.varlen_attention, definition=varlen_definition
 )
+
+
+def check_product(rows, cols, depth, dtype):
+    """Small whole numbers make a product on Vulkan exact, with its factors lying either way."""
+    device = torch.device("vulkan:0")
+    left, right = (torch.randint(-2, 3, s).to(dtype) for s in ((rows, depth), (depth, cols)))
+    exact = (left.double() @ right.double()).to(dtype)
+    for a, b in ((left, right.T.contiguous().T), (left.T.contiguous().T, right)):
+        assert torch.equal((moved(a, device) @ moved(b, device)).cpu(), exact)

@@ -1,4 +1,4 @@
-"""The tiled shaders: which path runs, the shapes chosen for real GPUs, and long work."""
+"""The tiled shaders: which path runs, odd operands, and long work."""
 
 import os
 import shutil
@@ -6,72 +6,17 @@ import subprocess
 
 import pytest
 import torch
-from backends import shader_runs, uses_matrix_units
-from oracle import check, check_varlen, evaluate, moved, operands, random
+from backends import device_limits, launched_shaders, shader_runs, use_limits, uses_matrix_units
+from oracle import check, check_product, check_varlen, evaluate, moved, operands, random
 
 import flash_ext
 from flash_ext import vulkan
 from flash_ext.linear import fused_linear
-from flash_ext.vulkan.extension import GENERATED, _vulkan
+from flash_ext.vulkan.extension import GENERATED
 
 GPU = torch.device("vulkan:0")
 on_vulkan = pytest.mark.vulkan
-DTYPE_NUMBERS = {torch.float64: 0, torch.float32: 1, torch.float16: 2, torch.bfloat16: 3}
-
-# Shared memory, threads, subgroup size and matrix shape, as their drivers report them.
-GPUS = {
-    "NVIDIA Pascal": (49152, 1024, 32, None),
-    "NVIDIA Hopper": (49152, 1024, 32, (16, 16, 16)),
-    "AMD GCN": (65536, 1024, 64, None),
-    "AMD RDNA 3": (65536, 1024, 32, (16, 16, 16)),
-    "AMD RDNA 3, wave64": (32768, 1024, 64, (16, 16, 16)),
-    "Intel Xe": (65536, 1024, 16, None),
-    "Intel Xe2": (49152, 1024, 16, (8, 16, 16)),
-    "Intel Alchemist": (32768, 1024, 8, (8, 8, 16)),
-    "the least that we accept": (16384, 256, 32, None),
-}
-
-
-def limits_of(name):
-    limits = _vulkan.Limits()
-    limits.shared_bytes, limits.max_threads, limits.subgroup, shape = GPUS[name]
-    limits.float16_matrix = shape and _vulkan.MatrixShape(*shape)
-    return limits
-
-
-@pytest.mark.parametrize("name", GPUS)
-@pytest.mark.parametrize("dtype", DTYPE_NUMBERS)
-def test_tiles_fit_typical_devices(name, dtype):
-    limits = limits_of(name)
-    for rows in (1, 17, 64, 4096):
-        for width in (1, 16, 40, 64, 128, 256, 1000):
-            for results, resident in (
-                (1, None),
-                (1, (width, -1)),
-                (1, (width, width)),
-                (2, (width, width)),
-            ):
-                tiling = _vulkan.choose_tiling(
-                    limits, DTYPE_NUMBERS[dtype], rows, width, results, resident
-                )
-                assert tiling.shared_bytes <= limits.shared_bytes
-                assert tiling.threads <= limits.max_threads
-                assert tiling.threads % limits.subgroup == tiling.threads % tiling.rows == 0
-                assert tiling.side // 4 % (tiling.threads // tiling.rows) == 0
-                assert (tiling.matrix is not None) == (
-                    dtype == torch.float16 and GPUS[name][3] is not None
-                )
-                if shape := tiling.matrix:
-                    assert tiling.rows // (tiling.threads // limits.subgroup) % shape.m == 0
-                    assert tiling.side % shape.n == tiling.side % shape.k == 0
-                else:
-                    assert tiling.rows % (tiling.threads // tiling.across) == 0
-                # Matrix units fix the threads per row, and with them how wide a row fits registers.
-                widest = (
-                    256 if not tiling.matrix else 64 * min(limits.subgroup, 32) // tiling.matrix.m
-                )
-                if resident and width <= widest and dtype != torch.float64:
-                    assert tiling.chunks * tiling.side >= width, "no score is computed twice"
+DIRECT = 2  # the shaders' flow for a few queries
 
 
 def test_the_shaders_are_valid():
@@ -100,66 +45,105 @@ def test_the_path_that_the_device_reports_is_the_one_that_runs(dtype):
     check(GPU, *operands((2,), 150, 170, 64, dtype=dtype), is_causal=True)
     x = torch.ones(40, 40, dtype=dtype, device=GPU)
     assert (fused_linear(x, x) == 40).all()
-    flavour = f"{str(dtype).removeprefix('torch.')}_matrix" if matrices else "float32"
+    name = f"{str(dtype).removeprefix('torch.')}_matrix"
+    flavour = name if matrices else "float32"
+    product = name if getattr(device_limits(), name, None) else "float32"
     tiled = {
         name
         for name in shader_runs() - before
         if name.startswith(("matmul", "attention_f", "attention_b"))
     }
     assert tiled == {
-        f"{name}.{flavour}" for name in ("attention_forward", "attention_backward", "matmul")
+        f"attention_forward.{flavour}",
+        f"attention_backward.{flavour}",
+        f"matmul.{product}",
     }
-
-
-@on_vulkan
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-@pytest.mark.parametrize(("queries", "width"), [(5, 16), (150, 64), (70, 128)])
-def test_tile_shapes(dtype, queries, width):
-    """With FLASH_EXT_VULKAN_GPU_TILES=1, a software driver runs a GPU's shapes here."""
-    q, (_, k, v) = (
-        random(4, queries, width, dtype=dtype),
-        operands((2,), 0, 200, width, dtype=dtype),
-    )
-    options = {
-        "attn_mask": random(queries, 200),
-        "window": (90, 40),
-        "dropout_p": 0.1,
-        "softcap": 9.0,
-        "return_lse": True,
-    }
-    check(GPU, q, k, v, enable_gqa=True, **options)
-    left, right = (
-        torch.randint(-2, 3, (queries + width, 90)).to(dtype),
-        torch.randint(-2, 3, (90, 2 * width)).to(dtype),
-    )
-    for a, b in ((left, right), (left.T.contiguous().T, right.T.contiguous().T)):
-        assert torch.equal((moved(a, GPU) @ moved(b, GPU)).cpu(), (a.float() @ b.float()).to(dtype))
 
 
 @on_vulkan
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_long_sums_take_several_dispatches(dtype):
-    before = shader_runs()
-    check(GPU, *operands((8,), 20, 9000, 16, dtype=dtype), sinks=random(8), return_lse=True)
-    check(
-        GPU,
-        random(3, 3000, 16, dtype=dtype),
-        *operands((1,), 0, 20, 16, dtype=dtype)[1:],
-        attn_mask=random(20),
+    def check_rounds(shader, run):
+        before = shader_runs()
+        run()
+        assert sum(n for name, n in (shader_runs() - before).items() if shader in name) > 3
+
+    limits = device_limits()
+    limits.multiprocessors, limits.work_per_submission = 2, 2e6
+    lengths = dict.fromkeys(["cu_seq_q", "cu_seq_k"], torch.tensor([0, 700, 703]))
+    long_keys = operands((8,), 20, 9000, 16, dtype=dtype)
+    long_queries = random(3, 3000, 16, dtype=dtype), *operands((1,), 0, 20, 16, dtype=dtype)[1:]
+    packed = [random(703, 1, 16, dtype=dtype) for _ in range(3)]
+    with use_limits(limits):
+        check_rounds("forward", lambda: check(GPU, *long_keys, sinks=random(8), return_lse=True))
+        check_rounds("backward", lambda: check(GPU, *long_queries, attn_mask=random(20)))
+        check_rounds("forward", lambda: check_varlen(GPU, *packed, **lengths, is_causal=True))
+        check_rounds("matmul", lambda: check_product(40, 50, 3000, dtype))
+        check_rounds("matvec", lambda: check_product(2, 50, 9000, dtype))
+
+
+@on_vulkan
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("shape", [(1, 300, 2001), (7, 33, 64), (300, 1, 520), (90, 8, 3)], ids=str)
+def test_few_rows_or_columns_take_the_matrix_vector_shader(shape, dtype):
+    with launched_shaders() as ran:
+        check_product(*shape, dtype)
+    assert {shader.name for shader in ran} & {"matvec", "matmul"} == {"matvec"}
+
+
+@on_vulkan
+def test_a_product_with_few_tiles_splits_its_depth():
+    with launched_shaders() as ran:
+        check_product(40, 40, 4096, torch.float32)
+    assert {shader.name for shader in ran} == {"matmul", "epilogue"}
+
+
+@on_vulkan
+def test_rows_too_far_apart_for_short_offsets():
+    storage = torch.zeros(9 << 21, device=GPU)
+    x = torch.randint(-2, 3, (9, 16)).float()
+    far = storage.view(9, -1)[:, :16].copy_(x)
+    assert torch.equal((far @ far.T).cpu(), x @ x.T)
+    attention = flash_ext.scaled_dot_product_attention
+    torch.testing.assert_close(attention(far, far, far).cpu(), attention(x, x, x))
+
+
+@on_vulkan
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("masked", [False, True])
+def test_decoding_loads_directly_and_splits_the_keys(dtype, masked):
+    q, (_, k, v) = random(8, 1, 64, dtype=dtype), operands((2,), 0, 1001, 64, dtype=dtype)
+    mask = torch.arange(1001) % 500 < 170 if masked else None
+    with launched_shaders() as ran:
+        check(GPU, q.detach(), k.detach(), v.detach(), enable_gqa=True, attn_mask=mask)
+    (forward,) = (shader for shader in ran if shader.name == "attention_forward")
+    assert forward.tiling["flow"] == DIRECT
+    assert "attention_rows" in {shader.name for shader in ran}
+
+
+@on_vulkan
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("queries", [2, 40])
+def test_both_passes_agree_on_huge_scores(dtype, queries):
+    """One unit in the last place of such a score would be a factor of e^64 in its weight."""
+    q, k, v = (t.detach() for t in operands((2,), queries, 70, 24, dtype=dtype))
+    ours = evaluate(
+        flash_ext.scaled_dot_product_attention,
+        {"query": q * 1e4, "key": k * 1e4, "value": v.requires_grad_(), "scale": 3.1},
+        lambda t: moved(t, GPU),
     )
-    cu = torch.tensor([0, 1500, 1503])
-    check_varlen(
-        GPU,
-        *(random(1503, 1, 16, dtype=dtype) for _ in range(3)),
-        cu_seq_q=cu,
-        cu_seq_k=cu,
-        is_causal=True,
-    )
-    if vulkan.get_device_properties().limits.kind == _vulkan.DeviceKind.software:
-        assert (
-            sum(n for name, n in (shader_runs() - before).items() if "attention_forward" in name)
-            > 3
-        )
+    chosen = torch.nn.functional.one_hot((q.double() @ k.double().mT).argmax(-1), 70)
+    exact = evaluate(lambda value: chosen.to(dtype) @ value, {"value": v}, torch.Tensor.detach)
+    torch.testing.assert_close(ours, exact, rtol=0, atol=0)
+
+
+@on_vulkan
+def test_rounded_weights_still_sum_to_one():
+    """Otherwise the values' mean would enter the result, and through delta the gradients."""
+    q, k, _ = operands((), 40, 50, 32, dtype=torch.float16)
+    same = {"query": q, "key": k, "value": torch.full((50, 32), 64.0).half()}
+    ours = evaluate(flash_ext.scaled_dot_product_attention, same, lambda t: moved(t, GPU))
+    assert ours["gradient of query"].abs().max() < 2e-4  # rounding alone would leave 0.02
 
 
 @on_vulkan

@@ -1,4 +1,4 @@
-"""A training step under Khronos's validation layers, with their synchronisation checks."""
+"""Programs under Khronos's validation layers."""
 
 import os
 
@@ -7,20 +7,27 @@ from backends import run_python
 
 # A conda-forge environment that holds vulkan-validation-layers.
 PREFIX = os.environ.get("FLASH_EXT_VALIDATION_PREFIX")
+pytestmark = [
+    pytest.mark.vulkan,
+    pytest.mark.skipif(not PREFIX, reason="FLASH_EXT_VALIDATION_PREFIX names no validation layers"),
+]
 
 
-@pytest.mark.vulkan
-@pytest.mark.skipif(not PREFIX, reason="FLASH_EXT_VALIDATION_PREFIX names no validation layers")
-def test_the_layers_find_nothing():
+def validate(code, **settings):
     environment = {
         # Without its own C++ library, the layer silently fails to load beside torch.
         "LD_PRELOAD": f"{PREFIX}/lib/libstdc++.so.6",
         "LD_LIBRARY_PATH": f"{PREFIX}/lib",
         "VK_ADD_LAYER_PATH": f"{PREFIX}/share/vulkan/explicit_layer.d",
         "VK_INSTANCE_LAYERS": "VK_LAYER_KHRONOS_validation",
-        "VK_LAYER_VALIDATE_SYNC": "1",
         "VK_LOADER_DEBUG": "layer",
     }
+    result = run_python(code, environment | settings)
+    assert 'Insert instance layer "VK_LAYER_KHRONOS_validation"' in result.stderr
+    return result.stdout + result.stderr
+
+
+def test_a_training_step_is_synchronised():
     code = """
         import torch, flash_ext
         from test_vulkan_device import take, training, vulkan
@@ -34,6 +41,33 @@ def test_the_layers_find_nothing():
         vulkan.device_seconds(big.neg)
         vulkan.empty_cache()
     """
-    result = run_python(code, environment)
-    assert 'Insert instance layer "VK_LAYER_KHRONOS_validation"' in result.stderr
-    assert "Validation Error" not in result.stdout + result.stderr, result.stdout
+    found = validate(code, VK_LAYER_VALIDATE_SYNC="1")
+    assert "Validation Error" not in found, found
+
+
+# These checks run inside the shaders, and so see buffer addresses and shared memory.
+IN_SHADERS = {"VK_LAYER_GPUAV_ENABLE": "1", "VK_LAYER_VALIDATE_CORE": "0"}
+
+
+def test_a_gpu_s_shapes_stay_in_bounds_and_do_not_race():
+    code = """
+        import torch
+        from test_vulkan_gpus import exercise, impersonating
+        with impersonating("AMD RDNA 2"):
+            exercise(torch.float32, 24)
+    """
+    found = validate(code, **IN_SHADERS)
+    assert "Validation Error" not in found, found
+
+
+def test_the_checks_inside_shaders_can_fail():
+    code = """
+        import torch, flash_ext.vulkan
+        from flash_ext.vulkan.extension import _vulkan
+        from backends import device_limits
+        limits = device_limits()
+        limits.layout = _vulkan.MatrixLayout(limits.subgroup, 4, 1, False, 2)  # past the fragment
+        _vulkan.set_limits(0, limits)
+        _vulkan.working_layout(0)
+    """
+    assert "Validation Error" in validate(code, **IN_SHADERS)

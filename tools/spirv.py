@@ -1,6 +1,7 @@
 """Edits of SPIR-V, for what Slang cannot express."""
 
 import array
+import collections
 from enum import IntEnum
 
 _HEADER_WORDS, _ID_BOUND = 5, 3
@@ -21,6 +22,9 @@ class Op(IntEnum):
     ACCESS_CHAIN = 65
     DECORATE = 71
     CONTROL_BARRIER = 224
+    BRANCH = 249
+    BRANCH_CONDITIONAL = 250
+    SWITCH = 251
     TYPE_MATRIX = 4456
     MATRIX_LOAD = 4457
     MATRIX_STORE = 4458
@@ -52,6 +56,22 @@ class Module:
         """Debian 12's validator rejects a module that says it was written in Slang."""
         for source in self._all(Op.SOURCE):
             self._instructions.remove(source)
+
+    def straighten_loops(self) -> None:
+        """Slang wraps the body of a `for` in a switch with one case, as a target for `continue`.
+
+        Drivers then cannot count the loop's turns, so they do not unroll it, and the arrays that it
+        indexes leave the registers. The switch goes wherever nothing else jumps to its end.
+        """
+        jumps = collections.Counter(branch[1] for branch in self._all(Op.BRANCH))
+        jumps.update(label for fork in self._all(Op.BRANCH_CONDITIONAL) for label in fork[2:4])
+        kept: list[list[int]] = []
+        for instruction in self._instructions:
+            if instruction[0] == Op.SWITCH and len(instruction) == 3 and jumps[kept[-1][1]] == 1:
+                kept[-1] = [Op.BRANCH, instruction[2]]  # in place of the switch's merge
+            else:
+                kept.append(instruction)
+        self._instructions = kept
 
     def specialise_matrix_shapes(self) -> None:
         """Makes each literal 70000 + i in a matrix type specialisation constant i."""

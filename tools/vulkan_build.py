@@ -15,6 +15,8 @@ SHADERS = Path(__file__).resolve().parent.parent / "csrc/vulkan/shaders"
 EXTENSIONS = [
     "KHR_cooperative_matrix",
     "KHR_shader_bfloat16",
+    "KHR_pipeline_executable_properties",
+    "EXT_memory_budget",
     "NV_shader_sm_builtins",
     "AMD_shader_core_properties2",
 ]
@@ -27,11 +29,15 @@ FLAVOURS = {
     "bfloat16_matrix": ["-DFLOAT32", "-DMATRIX_ELEMENT=BFloat16"],
 }
 _FLOATS = ["float32", "float64"]
-_TILED = [*_FLOATS, "float16_matrix", "bfloat16_matrix"]
+_MATRICES = ["float16_matrix", "bfloat16_matrix"]
+_TILED = [*_FLOATS, *_MATRICES]
 MODULES = {
     **dict.fromkeys(["elementwise", "reduce", "index"], (*_FLOATS, "int64")),
-    **dict.fromkeys(["rows", "epilogue", "attention_rows"], tuple(_FLOATS)),
+    **dict.fromkeys(
+        ["rows", "epilogue", "matvec", "attention_rows", "attention_cover"], tuple(_FLOATS)
+    ),
     **dict.fromkeys(["matmul", "attention_forward", "attention_backward"], tuple(_TILED)),
+    "layout_check": tuple(_MATRICES),
 }
 
 
@@ -85,7 +91,8 @@ def _compile(compiler: Path, module: str, flavour: str, target: Path) -> None:
     version = "spirv_1_6" if flavour.endswith("matrix") else "spirv_1_3"
     flags = ["-target", "spirv", "-profile", version, "-O0", "-fvk-use-scalar-layout"]
     # 41012 lists the capabilities used, and 41017 objects to functions that a shader never calls.
-    flags += ["-warnings-disable", "41012,41017", "-warnings-as-errors", "all"]
+    # 41035 cannot see that a loop to a specialisation constant fills an array.
+    flags += ["-warnings-disable", "41012,41017,41035", "-warnings-as-errors", "all"]
     unfinished = target.with_suffix(".tmp")
     subprocess.run(
         [compiler, SHADERS / f"{module}.slang", *FLAVOURS[flavour], *flags, "-o", unfinished],
@@ -93,6 +100,7 @@ def _compile(compiler: Path, module: str, flavour: str, target: Path) -> None:
     )
     code = spirv.Module(unfinished.read_bytes())
     code.drop_source_language()
+    code.straighten_loops()
     if flavour.endswith("matrix"):
         code.specialise_matrix_shapes()
         code.order_shared_memory()

@@ -3,6 +3,8 @@
 #include <cstdlib>
 #include <set>
 
+#include "vulkan/vendors.h"
+
 namespace flash::vulkan {
 namespace {
 
@@ -25,13 +27,17 @@ struct Features {
       PhysicalDeviceCooperativeMatrixFeaturesKHR, PHYSICAL_DEVICE_COOPERATIVE_MATRIX_FEATURES_KHR);
   VkPhysicalDeviceShaderBfloat16FeaturesKHR bfloat16 = FLASH_VK(
       PhysicalDeviceShaderBfloat16FeaturesKHR, PHYSICAL_DEVICE_SHADER_BFLOAT16_FEATURES_KHR);
+  VkPhysicalDevicePipelineExecutablePropertiesFeaturesKHR statistics =
+      FLASH_VK(PhysicalDevicePipelineExecutablePropertiesFeaturesKHR,
+               PHYSICAL_DEVICE_PIPELINE_EXECUTABLE_PROPERTIES_FEATURES_KHR);
 
-  Features(bool with_matrix, bool with_bfloat16) {
+  Features(bool with_matrix, bool with_bfloat16, bool with_statistics) {
     chain(all, v11);
     chain(all, v12);
     chain(all, v13);
     if (with_matrix) chain(all, matrix);
     if (with_bfloat16) chain(all, bfloat16);
+    if (with_statistics) chain(all, statistics);
   }
   Features(const Features&) = delete;
 
@@ -58,6 +64,7 @@ struct Features {
     return {FLASH_FEATURE(bfloat16, shaderBFloat16Type),
             FLASH_FEATURE(bfloat16, shaderBFloat16CooperativeMatrix)};
   }
+  List for_statistics() { return {FLASH_FEATURE(statistics, pipelineExecutableInfo)}; }
 #undef FLASH_FEATURE
 };
 
@@ -100,9 +107,12 @@ DeviceKind kind_of(VkPhysicalDeviceType type) {
 const char* read_features(Adapter& adapter, const std::set<std::string>& extensions) {
   const bool matrices = extensions.contains(VK_KHR_COOPERATIVE_MATRIX_EXTENSION_NAME) &&
                         !is_set("FLASH_EXT_VULKAN_MATRIX", "0");
-  Features features(matrices, extensions.contains(VK_KHR_SHADER_BFLOAT16_EXTENSION_NAME));
+  Features features(matrices, extensions.contains(VK_KHR_SHADER_BFLOAT16_EXTENSION_NAME),
+                    extensions.contains(VK_KHR_PIPELINE_EXECUTABLE_PROPERTIES_EXTENSION_NAME));
   vk.GetPhysicalDeviceFeatures2(adapter.handle, &features.all);
   adapter.limits.float64 = features.all.features.shaderFloat64;
+  adapter.reports_statistics = !first_missing(features.for_statistics());
+  adapter.reports_budget = extensions.contains(VK_EXT_MEMORY_BUDGET_EXTENSION_NAME);
   if (!first_missing(features.for_matrices())) {
     adapter.limits.float16_matrix = matrix_shape(adapter.handle, VK_COMPONENT_TYPE_FLOAT16_KHR);
     if (!first_missing(features.for_bfloat16())) {
@@ -131,23 +141,27 @@ const char* read_properties(Adapter& adapter, const std::set<std::string>& exten
   Limits& limits = adapter.limits;
   const VkPhysicalDeviceLimits& reported = adapter.properties.limits;
   limits.kind = kind_of(adapter.properties.deviceType);
-  limits.few_shapes =
-      limits.kind == DeviceKind::kSoftware && !is_set("FLASH_EXT_VULKAN_GPU_TILES", "1");
+  limits.few_shapes = limits.kind == DeviceKind::kSoftware;
   limits.float64 &= v12.shaderSignedZeroInfNanPreserveFloat64;
   limits.shared_bytes = reported.maxComputeSharedMemorySize;
   limits.max_threads =
       std::min(reported.maxComputeWorkGroupInvocations, reported.maxComputeWorkGroupSize[0]);
-  // Only NVIDIA and AMD say how many there are.
   limits.multiprocessors = nvidia.shaderSMCount + amd.activeComputeUnitCount;
-  if (limits.multiprocessors == 0)
-    limits.multiprocessors = limits.kind == DeviceKind::kDiscrete ? 32 : 4;
-  adapter.can_require_subgroup = v13.requiredSubgroupSizeStages & VK_SHADER_STAGE_COMPUTE_BIT;
-  // Intel's matrix units work at its smallest subgroup size, and the others' at 32.
-  const std::uint32_t wanted =
-      adapter.properties.vendorID == 0x8086 ? (limits.float16_matrix ? 1 : 16) : 32;
-  limits.subgroup = adapter.can_require_subgroup
-                        ? std::clamp(wanted, v13.minSubgroupSize, v13.maxSubgroupSize)
-                        : v11.subgroupSize;
+  // A mode for halves alone needs them to be independent of floats.
+  constexpr auto kTied = VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_NONE;
+  limits.keeps_subnormal_halves =
+      v12.shaderDenormPreserveFloat16 && v12.denormBehaviorIndependence != kTied;
+  limits.rounds_halves_to_nearest =
+      v12.shaderRoundingModeRTEFloat16 && v12.roundingModeIndependence != kTied;
+  const bool chooses = adapter.can_require_subgroup =
+      v13.requiredSubgroupSizeStages & VK_SHADER_STAGE_COMPUTE_BIT;
+  limits = with_vendor_rules(
+      limits, {v12.driverID == VK_DRIVER_ID_MESA_HONEYKRISP ? kApple : adapter.properties.vendorID,
+               std::string_view(v12.driverInfo).starts_with("Mesa"),
+               int(chooses ? v13.minSubgroupSize : v11.subgroupSize),
+               int(chooses ? v13.maxSubgroupSize : v11.subgroupSize), int(nvidia.shaderWarpsPerSM),
+               v13.integerDotProduct4x8BitPackedMixedSignednessAccelerated != 0,
+               extensions.contains("VK_EXT_shader_float8")});
   adapter.largest_allocation = std::min(v11.maxMemoryAllocationSize, v13.maxBufferSize);
   adapter.driver = std::string(v12.driverName) + " " + v12.driverInfo;
 
@@ -163,9 +177,14 @@ const char* read_properties(Adapter& adapter, const std::set<std::string>& exten
 const char* find_queue(Adapter& adapter) {
   const auto families = enumerate(VkQueueFamilyProperties{},
                                   vk.GetPhysicalDeviceQueueFamilyProperties, adapter.handle);
-  const auto found = std::ranges::find_if(
-      families, [](const auto& f) { return f.queueFlags & VK_QUEUE_COMPUTE_BIT; });
-  if (found == families.end()) return "a compute queue";
+  // Long work on the graphics queue would stall the desktop.
+  const auto merit = [](const VkQueueFamilyProperties& family) {
+    return std::pair(family.queueFlags & VK_QUEUE_COMPUTE_BIT,
+                     !(family.queueFlags & VK_QUEUE_GRAPHICS_BIT));
+  };
+  const auto found = std::ranges::max_element(families, {}, merit);
+  if (found == families.end() || !merit(*found).first) return "a compute queue";
+  adapter.shares_graphics_queue = !merit(*found).second;
   adapter.queue_family = found - families.begin();
   adapter.timestamp_bits = found->timestampValidBits;
   return nullptr;
@@ -209,15 +228,15 @@ Adapters discover() {
 
 }  // namespace
 
-const Adapters& adapters() {
-  static const Adapters& found = *new Adapters(discover());
+Adapters& adapters() {
+  static Adapters& found = *new Adapters(discover());
   return found;
 }
 
 VkDevice Adapter::open() const {
   const bool bfloat16 = limits.bfloat16_matrix.has_value(),
              matrices = bfloat16 || limits.float16_matrix;
-  Features features(matrices, bfloat16);
+  Features features(matrices, bfloat16, reports_statistics);
   std::vector<const char*> extensions;
   const auto enable = [&](const Features::List& list, const char* extension) {
     for (const auto& [name, flag] : list) *flag = VK_TRUE;
@@ -226,6 +245,9 @@ VkDevice Adapter::open() const {
   enable(features.required(), nullptr);
   if (matrices) enable(features.for_matrices(), VK_KHR_COOPERATIVE_MATRIX_EXTENSION_NAME);
   if (bfloat16) enable(features.for_bfloat16(), VK_KHR_SHADER_BFLOAT16_EXTENSION_NAME);
+  if (reports_statistics)
+    enable(features.for_statistics(), VK_KHR_PIPELINE_EXECUTABLE_PROPERTIES_EXTENSION_NAME);
+  if (reports_budget) enable({}, VK_EXT_MEMORY_BUDGET_EXTENSION_NAME);
   features.all.features.shaderFloat64 = limits.float64;
 
   const float priority = 1;

@@ -14,7 +14,8 @@ struct Adapter {
   Limits limits;
   VkDeviceSize largest_allocation;
   std::uint32_t queue_family, timestamp_bits;
-  bool can_require_subgroup;
+  bool can_require_subgroup, reports_statistics, reports_budget;
+  bool shares_graphics_queue;  // only where there is no other
 
   // Opens the device, with the features that `limits` promises.
   VkDevice open() const;
@@ -25,7 +26,7 @@ struct Adapters {
   std::string problems;         // why there are no more
 };
 
-// Looks once, on the first call.
-const Adapters& adapters();
+// Looks once, on the first call. Opening a device settles its adapter's matrix layout.
+Adapters& adapters();
 
 }  // namespace flash::vulkan

@@ -14,7 +14,9 @@ Allocator::Allocator(const Adapter& adapter, VkDevice device) : adapter_(adapter
 }
 
 bool Allocator::grow(VkDeviceSize bytes) {
-  if (statistics.reserved + bytes > statistics.limit) return false;
+  // Past its budget a driver still says yes, and then pages in silence or loses the device.
+  if (statistics.reserved + bytes > statistics.limit || bytes > spare_memory(adapter_))
+    return false;
   const Buffer created = Buffer::create(adapter_, device_, bytes, Placement::kDevice);
   if (!created) return false;
   const Buffer& buffer = buffers_.emplace_back(created);

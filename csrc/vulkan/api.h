@@ -15,6 +15,7 @@ namespace flash::vulkan {
   X(GetPhysicalDeviceProperties) X(GetPhysicalDeviceProperties2) X(GetPhysicalDeviceFeatures2)     \
   X(GetPhysicalDeviceMemoryProperties) X(GetPhysicalDeviceQueueFamilyProperties)                   \
   X(GetPhysicalDeviceCooperativeMatrixPropertiesKHR) X(CreateDevice) X(GetDeviceQueue)             \
+  X(GetPhysicalDeviceMemoryProperties2) X(GetPipelineExecutableStatisticsKHR)                      \
   X(CreateBuffer) X(DestroyBuffer) X(GetBufferMemoryRequirements) X(GetBufferDeviceAddress)        \
   X(AllocateMemory) X(FreeMemory) X(BindBufferMemory) X(MapMemory)                                 \
   X(CreateDescriptorSetLayout) X(CreateDescriptorPool) X(AllocateDescriptorSets)                   \

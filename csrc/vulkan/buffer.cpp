@@ -26,6 +26,10 @@ std::vector<std::uint32_t> memory_types(const Adapter& adapter, std::uint32_t al
   return types;
 }
 
+std::uint32_t device_heap(const Adapter& adapter) {
+  return adapter.memory.memoryTypes[memory_types(adapter, ~0u, Placement::kDevice)[0]].heapIndex;
+}
+
 }  // namespace
 
 Buffer Buffer::create(const Adapter& adapter, VkDevice device, VkDeviceSize size, Placement where) {
@@ -76,8 +80,18 @@ void Buffer::destroy(VkDevice device) {
 }
 
 VkDeviceSize device_memory(const Adapter& adapter) {
-  const std::uint32_t type = memory_types(adapter, ~0u, Placement::kDevice).front();
-  return adapter.memory.memoryHeaps[adapter.memory.memoryTypes[type].heapIndex].size;
+  return adapter.memory.memoryHeaps[device_heap(adapter)].size;
+}
+
+VkDeviceSize spare_memory(const Adapter& adapter) {
+  if (!adapter.reports_budget) return device_memory(adapter);
+  auto all = FLASH_VK(PhysicalDeviceMemoryProperties2, PHYSICAL_DEVICE_MEMORY_PROPERTIES_2);
+  auto now = FLASH_VK(PhysicalDeviceMemoryBudgetPropertiesEXT,
+                      PHYSICAL_DEVICE_MEMORY_BUDGET_PROPERTIES_EXT);
+  all.pNext = &now;
+  vk.GetPhysicalDeviceMemoryProperties2(adapter.handle, &all);
+  const std::uint32_t heap = device_heap(adapter);
+  return now.heapBudget[heap] - std::min(now.heapUsage[heap], now.heapBudget[heap]);
 }
 
 }  // namespace flash::vulkan

@@ -27,5 +27,7 @@ struct Buffer {
 
 // The size of the heap that tensors live in.
 VkDeviceSize device_memory(const Adapter& adapter);
+// How much more of it the driver can give without paging, given what all programs use now.
+VkDeviceSize spare_memory(const Adapter& adapter);
 
 }  // namespace flash::vulkan

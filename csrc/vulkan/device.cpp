@@ -4,6 +4,8 @@
 
 #include <atomic>
 
+#include "vulkan/launch/launch.h"
+
 namespace flash::vulkan {
 namespace {
 
@@ -18,7 +20,7 @@ std::string mebibytes(std::uint64_t bytes) {
 
 }  // namespace
 
-Device::Device(const Adapter& adapter)
+Device::Device(Adapter& adapter)
     : adapter_(adapter),
       handle_(adapter.open()),
       allocator_(adapter, handle_),
@@ -31,7 +33,7 @@ Device& Device::get(int index) {
         "Vulkan cannot be used in a process that was forked after it started. Use the 'spawn' "
         "start method, or keep workers on the CPU");
   }
-  const auto& [usable, problems] = adapters();
+  auto& [usable, problems] = adapters();
   if (usable.empty()) fail("there is no Vulkan device: " + problems);
   if (index < 0 || index >= std::min<int>(usable.size(), kMostDevices)) {
     fail("there is no device vulkan:" + std::to_string(index) + ", only " +
@@ -42,7 +44,9 @@ Device& Device::get(int index) {
   const std::lock_guard lock(opening);
   if (!open_devices[index]) {
     pthread_atfork(nullptr, nullptr, [] { forked = true; });
-    open_devices[index] = new Device(usable[index]);
+    Device* device = new Device(usable[index]);
+    usable[index].limits.layout = working_layout(*device);
+    open_devices[index] = device;
   }
   return *open_devices[index];
 }
@@ -69,8 +73,9 @@ char* Device::allocate(std::size_t bytes) {
     const MemoryStatistics& memory = allocator_.statistics;
     fail("Vulkan is out of memory: " + mebibytes(bytes) + " more were asked of " +
              adapter_.properties.deviceName + ", with " + mebibytes(memory.allocated) + " of " +
-             mebibytes(memory.limit) + " in use and at most " +
-             mebibytes(adapter_.largest_allocation) + " in one tensor",
+             mebibytes(memory.limit) + " in use, " + mebibytes(spare_memory(adapter_)) +
+             " left in the driver's budget, and at most " + mebibytes(adapter_.largest_allocation) +
+             " in one tensor",
          Failure::kOutOfMemory);
   }
   return reinterpret_cast<char*>(address ^ kNotOnHost);
@@ -102,12 +107,25 @@ void Device::download(void* to, const void* from, std::size_t bytes) {
                   bytes);
 }
 
-std::map<std::string, std::uint64_t> Device::dispatch_counts() {
+Pipelines::Choice Device::choose(const Shader& demand,
+                                 const std::function<std::vector<Shader>()>& candidates) {
   const std::lock_guard lock(mutex_);
-  std::map<std::string, std::uint64_t> named;
-  for (const auto& [shader, count] : dispatch_counts_)
-    named[std::string(shader.first) + "." + std::string(shader.second)] = count;
-  return named;
+  return pipelines_.choose(demand, candidates);
+}
+
+std::vector<Device::Compiled> Device::compiled() {
+  const std::lock_guard lock(mutex_);
+  std::vector<Compiled> list;
+  for (const auto& [shader, pipeline] : pipelines_.all())
+    list.push_back({shader, pipeline, launches_[pipeline.handle]});
+  std::ranges::sort(list, {}, [](const Compiled& each) { return each.pipeline.serial; });
+  return list;
+}
+
+void Device::set_limits(const Limits& limits) {
+  const std::lock_guard lock(mutex_);
+  adapter_.limits = limits;
+  pipelines_.forget_choices();
 }
 
 VkDeviceAddress Launch::use(const void* data, bool writes) {
@@ -119,16 +137,14 @@ VkDeviceAddress Launch::use(const void* data, bool writes) {
 void Launch::submit(const Shader& shader, std::span<const std::byte> arguments, Index groups,
                     double work) {
   if (groups == 0) return;
-  if (shader.flavour == "float64" && !device_.limits().float64) {
-    fail(std::string(device_.adapter_.properties.deviceName) + " has no float64 arithmetic");
-  }
   const std::lock_guard lock(device_.mutex_);
   for (Access& access : uses_) {
     const Allocator::Block& block = device_.allocator_.block_at(access.begin);
     access = {block.address, block.address + block.size, access.writes};
   }
-  device_.queue_.dispatch(device_.pipelines_.get(shader), arguments, uses_, groups, work);
-  ++device_.dispatch_counts_[{shader.name, shader.flavour}];
+  const VkPipeline pipeline = device_.pipelines_.get(shader).handle;
+  device_.queue_.dispatch(pipeline, arguments, uses_, groups, work * shader.cost());
+  ++device_.launches_[pipeline];
 }
 
 }  // namespace flash::vulkan

@@ -36,20 +36,30 @@ class Device {
     return function(queue_, allocator_);
   }
 
-  // Dispatches so far, by shader and flavour.
-  std::map<std::string, std::uint64_t> dispatch_counts();
+  // See Pipelines::choose.
+  Pipelines::Choice choose(const Shader& demand,
+                           const std::function<std::vector<Shader>()>& candidates);
+  // Every shader compiled so far, in that order, with how often it was launched.
+  struct Compiled {
+    Shader shader;
+    Pipeline pipeline;
+    std::uint64_t launches;
+  };
+  std::vector<Compiled> compiled();
+  // Lets tests run another GPU's shapes here. Nothing else may be using the device.
+  void set_limits(const Limits& limits);
 
  private:
   friend class Launch;
-  explicit Device(const Adapter& adapter);
+  explicit Device(Adapter& adapter);
 
-  const Adapter& adapter_;
+  Adapter& adapter_;
   VkDevice handle_;
   std::mutex mutex_;
   Allocator allocator_;
   Pipelines pipelines_;
   Queue queue_;
-  std::map<std::pair<std::string_view, std::string_view>, std::uint64_t> dispatch_counts_;
+  std::map<VkPipeline, std::uint64_t> launches_;
 };
 
 // Device memory for the length of a scope.
@@ -82,7 +92,7 @@ class Launch {
   VkDeviceAddress writes(void* data) { return use(data, true); }
   VkDeviceAddress fault_address() const { return device_.queue_.fault_address(); }
 
-  // `bytes` may leave out the unused end of the arguments. See Queue::dispatch for `work`.
+  // `work` is a workgroup's multiply-adds. `bytes` may leave out the unused end of the arguments.
   template <class Args>
   void run(const Shader& shader, const Args& args, Index groups, double work,
            std::size_t bytes = sizeof(Args)) {

@@ -1,4 +1,4 @@
-// What a device reports of itself, as far as the choice of shaders depends on it.
+// What a device reports of itself, and what we know of its kind, as far as shaders depend on it.
 #pragma once
 
 #include <optional>
@@ -12,7 +12,21 @@ struct MatrixShape {
   int m, n, k;
 };
 
+// How a subgroup holds a matrix of sums. Its lanes form a grid with `n_lanes` along n, and take
+// runs of `m_run` rows and `n_run` columns in turn. See shaders/attention/layout.slang.
+struct MatrixLayout {
+  int n_lanes, n_run, m_run;
+  bool transposed;  // whether attention computes K Q^T in place of Q K^T
+  int handover;     // one of gpu::kInPlace and those beside it
+};
+
 enum class DeviceKind { kDiscrete, kIntegrated, kSoftware };
+
+// What a shader may take while enough others still run beside it.
+struct Budget {
+  int registers = 64;           // of 32 bits, for a thread
+  int shared_per_thread = 128;  // bytes
+};
 
 struct Limits {
   DeviceKind kind = DeviceKind::kDiscrete;
@@ -20,9 +34,16 @@ struct Limits {
   int subgroup = 0;  // the size that the tiled shaders run with
   int multiprocessors = 0;
   bool float64 = false;
-  // A software driver takes seconds to compile each tile shape, and gains nothing from large ones.
-  bool few_shapes = false;
+  bool keeps_subnormal_halves = false, rounds_halves_to_nearest = false;
   std::optional<MatrixShape> float16_matrix, bfloat16_matrix;
+  std::optional<MatrixLayout> layout;  // without one, attention leaves the matrix units alone
+
+  Budget budget, backward_budget;
+  bool turns_tiles = false;  // whether matrices load quickly only along the sum
+  // Multiply-adds in float32 that end well before a desktop's watchdog resets the device.
+  double work_per_submission = 0;
+  // A software driver takes a second to compile each shader, and gains nothing from large tiles.
+  bool few_shapes = false;
 
   std::optional<MatrixShape> matrix_for(DType dtype) const {
     if (dtype == DType::kFloat16) return float16_matrix;

@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <cstring>
 #include <fstream>
 #include <sstream>
 #include <utility>
@@ -27,7 +28,39 @@ std::string read_sealed(const std::filesystem::path& path) {
   return contents.starts_with(seal_of(data)) ? data : "";
 }
 
+// Takes out of a module the modes for halves that the driver does not offer.
+std::vector<std::uint32_t> with_modes_of(const Limits& limits, const std::string& file) {
+  constexpr std::uint32_t kHeaderWords = 5, kExecutionMode = 16, kCapability = 17;
+  std::vector<std::uint32_t> code(file.size() / 4);
+  std::memcpy(code.data(), file.data(), 4 * code.size());
+  const auto remove = [&](std::uint32_t capability, std::uint32_t mode) {
+    for (auto at = code.begin() + kHeaderWords; at + 2 < code.end() && *at >> 16 > 0;) {
+      const std::uint32_t opcode = *at & 0xFFFF;
+      const auto next = at + std::min<std::ptrdiff_t>(*at >> 16, code.end() - at);
+      const bool asks = (opcode == kCapability && at[1] == capability) ||
+                        (opcode == kExecutionMode && at[2] == mode);
+      at = asks ? code.erase(at, next) : next;
+    }
+  };
+  if (!limits.keeps_subnormal_halves) remove(4464, 4459);    // DenormPreserve
+  if (!limits.rounds_halves_to_nearest) remove(4467, 4462);  // RoundingModeRTE
+  return code;
+}
+
 }  // namespace
+
+// No two drivers use the same names.
+double spills_in(const std::map<std::string, double>& statistics) {
+  double total = 0;
+  for (const auto& [given, value] : statistics) {
+    std::string name = given;
+    for (char& letter : name) letter = std::tolower(static_cast<unsigned char>(letter));
+    if (name.ends_with("to reg")) continue;  // from one kind of register to another
+    for (const char* sign : {"spill", "scratch", "local memory size", "slm size", "stp count"})
+      total += name.find(sign) != std::string::npos ? value : 0;
+  }
+  return total;
+}
 
 Pipelines::Pipelines(const Adapter& adapter, VkDevice device) : adapter_(adapter), device_(device) {
   const VkDescriptorSetLayoutBinding arguments{0, VK_DESCRIPTOR_TYPE_UNIFORM_BUFFER_DYNAMIC, 1,
@@ -75,28 +108,48 @@ VkShaderModule Pipelines::module_of(const Shader& shader) {
   const std::string file = std::string(shader.name) + "." + std::string(shader.flavour) + ".spv";
   VkShaderModule& module = modules_[file];
   if (module) return module;
-  const std::string code = read_file(folders.shaders / file);
-  if (code.empty()) fail("cannot read the shader " + (folders.shaders / file).string());
+  const std::string contents = read_file(folders.shaders / file);
+  if (contents.size() < 32) fail("cannot read the shader " + (folders.shaders / file).string());
+  const std::vector<std::uint32_t> code = with_modes_of(adapter_.limits, contents);
   auto info = FLASH_VK(ShaderModuleCreateInfo, SHADER_MODULE_CREATE_INFO);
-  info.codeSize = code.size();
-  info.pCode = reinterpret_cast<const std::uint32_t*>(code.data());
+  info.codeSize = 4 * code.size();
+  info.pCode = code.data();
   check(vk.CreateShaderModule(device_, &info, nullptr, &module), "loading a shader");
   return module;
 }
 
-VkPipeline Pipelines::get(const Shader& shader) {
-  VkPipeline& pipeline = pipelines_[shader];
-  if (pipeline) return pipeline;
+std::map<std::string, double> Pipelines::statistics_of(VkPipeline pipeline) const {
+  auto executable = FLASH_VK(PipelineExecutableInfoKHR, PIPELINE_EXECUTABLE_INFO_KHR);
+  executable.pipeline = pipeline;
+  const auto blank = FLASH_VK(PipelineExecutableStatisticKHR, PIPELINE_EXECUTABLE_STATISTIC_KHR);
+  std::map<std::string, double> statistics;
+  for (const auto& s :
+       enumerate(blank, vk.GetPipelineExecutableStatisticsKHR, device_, &executable)) {
+    const double as_each_format[] = {double(s.value.b32), double(s.value.i64), double(s.value.u64),
+                                     s.value.f64};
+    statistics[s.name] = as_each_format[s.format];
+  }
+  return statistics;
+}
+
+const Pipeline& Pipelines::get(const Shader& shader) {
+  if (const auto found = pipelines_.find(shader); found != pipelines_.end()) return found->second;
+  if (shader.flavour == "float64" && !adapter_.limits.float64)
+    fail(std::string(adapter_.properties.deviceName) + " has no float64 arithmetic");
+  std::vector<int> values(shader.constants.begin(), shader.constants.end());
+  values.push_back(adapter_.limits.keeps_subnormal_halves);
   std::vector<VkSpecializationMapEntry> entries;
-  for (std::uint32_t i = 0; i < shader.constants.size(); ++i) entries.push_back({i, 4 * i, 4});
+  for (std::uint32_t i = 0; i < values.size(); ++i) entries.push_back({i, 4 * i, 4});
   const VkSpecializationInfo constants{std::uint32_t(entries.size()), entries.data(),
-                                       sizeof shader.constants, shader.constants.data()};
+                                       4 * values.size(), values.data()};
   auto subgroup = FLASH_VK(PipelineShaderStageRequiredSubgroupSizeCreateInfo,
                            PIPELINE_SHADER_STAGE_REQUIRED_SUBGROUP_SIZE_CREATE_INFO);
   subgroup.requiredSubgroupSize = adapter_.limits.subgroup;
 
   auto info = FLASH_VK(ComputePipelineCreateInfo, COMPUTE_PIPELINE_CREATE_INFO);
   info.layout = layout;
+  const bool reports = adapter_.reports_statistics && shader.uses_subgroups;
+  if (reports) info.flags = VK_PIPELINE_CREATE_CAPTURE_STATISTICS_BIT_KHR;
   info.stage = FLASH_VK(PipelineShaderStageCreateInfo, PIPELINE_SHADER_STAGE_CREATE_INFO);
   info.stage.stage = VK_SHADER_STAGE_COMPUTE_BIT;
   info.stage.module = module_of(shader);
@@ -107,9 +160,26 @@ VkPipeline Pipelines::get(const Shader& shader) {
     if (adapter_.can_require_subgroup) info.stage.pNext = &subgroup;
   }
   const std::string doing = "compiling the shader " + std::string(shader.name);
-  check(vk.CreateComputePipelines(device_, cache_, 1, &info, nullptr, &pipeline), doing.c_str());
+  Pipeline pipeline;
+  pipeline.serial = pipelines_.size();
+  check(vk.CreateComputePipelines(device_, cache_, 1, &info, nullptr, &pipeline.handle),
+        doing.c_str());
   unsaved_ = true;
-  return pipeline;
+  if (reports) pipeline.statistics = statistics_of(pipeline.handle);
+  pipeline.spills = spills_in(pipeline.statistics);
+  return pipelines_[shader] = pipeline;
+}
+
+Pipelines::Choice Pipelines::choose(const Shader& demand,
+                                    const std::function<std::vector<Shader>()>& candidates) {
+  if (const auto found = choices_.find(demand); found != choices_.end()) return found->second;
+  Choice choice;
+  for (const Shader& shader : candidates()) {
+    if (!choice.shader || get(shader).spills < get(*choice.shader).spills) choice.shader = shader;
+    choice.spills = get(*choice.shader).spills > 0;
+    if (!choice.spills) break;
+  }
+  return choices_[demand] = choice;
 }
 
 }  // namespace flash::vulkan

@@ -16,13 +16,8 @@ constexpr VkAccessFlags kReads = VK_ACCESS_SHADER_READ_BIT | VK_ACCESS_TRANSFER_
 
 }  // namespace
 
-// Watchdogs allow about two seconds. These budgets take under one on the slowest of each kind, at
-// 500 and 50 billion multiply-adds a second.
 Queue::Queue(const Adapter& adapter, VkDevice device, const Pipelines& pipelines)
-    : adapter_(adapter),
-      device_(device),
-      pipelines_(pipelines),
-      work_per_submission_(adapter.limits.kind == DeviceKind::kDiscrete ? 2e11 : 1e10) {
+    : adapter_(adapter), device_(device), pipelines_(pipelines) {
   vk.GetDeviceQueue(device, adapter.queue_family, 0, &queue_);
   fault_ = host_buffer(3 * sizeof(std::int64_t), Placement::kHost);
   std::memset(fault_.mapped, 0, fault_.size);
@@ -121,12 +116,12 @@ void Queue::dispatch(VkPipeline pipeline, std::span<const std::byte> arguments,
   if (groups > UINT32_MAX)
     fail("an operation is too large for Vulkan: it needs 2^32 workgroups or more");
   const VkPhysicalDeviceLimits& limits = adapter_.properties.limits;
-  const Index most =
-      std::clamp<double>(work_per_submission_ / work, 1, limits.maxComputeWorkGroupCount[0]);
+  const double budget = adapter_.limits.work_per_submission;
+  const Index most = std::clamp<double>(budget / work, 1, limits.maxComputeWorkGroupCount[0]);
   order(accesses);
   for (Index first = 0; first < groups; first += most) {
     const Index count = std::min(most, groups - first);
-    if (recording().work + count * work > work_per_submission_) submit();
+    if (recording().work + count * work > budget) submit();
     Batch& batch = recording();
     const std::uint32_t offset = batch.argument_bytes, first_group = first;
     std::memcpy(batch.arguments.mapped + offset, arguments.data(), arguments.size());
@@ -140,8 +135,7 @@ void Queue::dispatch(VkPipeline pipeline, std::span<const std::byte> arguments,
     ++counters.dispatches;
     batch.work += count * work;
     // A hundredth of the budget is worth starting on while the host records more.
-    if (++batch.dispatches == kDispatchesPerBatch || batch.work > work_per_submission_ / 100)
-      submit();
+    if (++batch.dispatches == kDispatchesPerBatch || batch.work > budget / 100) submit();
   }
 }
 

@@ -72,7 +72,6 @@ class Queue {
   const Pipelines& pipelines_;
   VkQueue queue_;
   VkQueryPool timestamps_;
-  double work_per_submission_;
   std::array<Batch, 4> batches_;
   std::size_t current_ = 0;
   std::vector<Access> unordered_;  // since the last barrier

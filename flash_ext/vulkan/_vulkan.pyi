@@ -10,6 +10,10 @@ class MatrixShape:
     n: int
     k: int
 
+class MatrixLayout:
+    transposed: bool
+    handover: int
+
 class Limits:
     kind: DeviceKind
     shared_bytes: int
@@ -19,6 +23,7 @@ class Limits:
     float64: bool
     float16_matrix: MatrixShape | None
     bfloat16_matrix: MatrixShape | None
+    layout: MatrixLayout | None
 
 class Adapter:
     name: str

@@ -110,6 +110,9 @@ struct BatchedMatmul {
 void matmul(Device& device, const BatchedMatmul& job, const Epilogue& then = {});
 void epilogue(Device& device, const Epilogue& job);
 
+// The first of the layouts that the device's vendor suggests which its driver really has.
+std::optional<MatrixLayout> working_layout(Device& device);
+
 void attention_forward(Device& device, const Problem& problem);
 // Biases that do not vary by key are not summed here. If given, the two dense [heads][queries]
 // arrays receive each row's gradient of its sink, and of a number added to all its scores.

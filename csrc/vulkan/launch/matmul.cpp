@@ -1,74 +1,140 @@
-#include "vulkan/launch/tiled.h"
+#include <utility>
+
+#include "vulkan/launch/sums.h"
 
 namespace flash::vulkan {
 namespace {
 
-gpu::EpilogueArgs describe(Launch& launch, const Epilogue& job, const Operand& out) {
-  const Matrix& size = out.layout();
-  if (std::max(size.rows, size.cols) > INT32_MAX / 2)
-    fail("a matrix on Vulkan must have sides below 2^30");
-  gpu::EpilogueArgs args{{},
-                         writes(launch, out),
-                         reads(launch, Operand(job.residual)),
-                         reads(launch, Operand(job.saved)),
-                         vulkan::describe(job.dropout, compute_for(size.dtype)),
-                         int(job.activation),
-                         job.backward,
-                         int(size.rows),
-                         int(size.cols)};
-  args.dropout.enabled = job.draws_bits();
-  return args;
+// What becomes of a product. See gpu::MatmulArgs.
+struct Results {
+  Strided added, product, output, skipped, saved;
+  const Epilogue& then;
+
+  Results(const Operand& out, const Epilogue& then)
+      : output(out), skipped(Operand(then.residual)), saved(Operand(then.saved)), then(then) {}
+
+  void transpose() {
+    for (Strided* each : {&added, &product, &output, &skipped, &saved}) *each = each->transposed();
+  }
+
+  int options() const {
+    bool wide = true;
+    for (const Strided* each : {&added, &product, &output, &skipped, &saved})
+      wide &= !*each || each->is_aligned(4);
+    return wide * gpu::kWideResults | bool(added) * gpu::kAddend |
+           bool(product) * gpu::kKeepsProduct | bool(skipped) * gpu::kResidual |
+           (then.activation == Activation::kRelu) * gpu::kRelu |
+           (then.activation == Activation::kGelu) * gpu::kGelu |
+           (then.backward && saved) * gpu::kBackward | then.draws_bits() * gpu::kDropout;
+  }
+
+  gpu::MatmulArgs describe(Launch& launch, Index batch, double alpha, double beta) const {
+    const Compute compute = compute_for(output.dtype);
+    gpu::MatmulArgs args{};
+    args.views[gpu::kAdded] = added.read_by(launch);
+    args.views[gpu::kProduct] = product.written_by(launch);
+    args.views[gpu::kOutput] = output.written_by(launch);
+    args.views[gpu::kSkipped] = skipped.read_by(launch);
+    args.views[gpu::kSaved] = saved.read_by(launch);
+    args.dropout = vulkan::describe(then.dropout, compute);
+    args.alpha = number(compute, alpha);
+    args.beta = number(compute, beta);
+    args.options = options();
+    args.batch = batch;
+    args.rows = output.rows;
+    args.cols = output.cols;
+    return args;
+  }
+};
+
+void check_sides(std::initializer_list<Index> sides) {
+  if (std::max(sides) > INT32_MAX / 2) fail("a matrix on Vulkan must have sides below 2^30");
 }
 
-bool by_column(const Operand& factor) {
-  return factor.layout().row_stride == 1 && factor.layout().col_stride != 1;
+bool by_column(const Strided& factor) {
+  return factor.view.row_stride == 1 && (factor.view.col_stride != 1 || factor.cols == 1);
+}
+
+// A factor, aligned in the direction in which it already lies.
+class Factor {
+ public:
+  Factor(Device& device, const Strided& given, bool by_column)
+      : by_column(by_column), lines(device, by_column ? given.transposed() : given, true) {}
+
+  gpu::View read_by(Launch& launch) const {
+    return by_column ? lines.transposed().read_by(launch) : lines.read_by(launch);
+  }
+
+  const bool by_column;
+  const Aligned lines;
+};
+
+// Whether the factor, or the copy that it may get, has lines too far apart for matmul.slang.
+bool is_far(const Strided& factor) {
+  const Strided lines = by_column(factor) ? factor.transposed() : factor;
+  return lines.is_far() || lines.dense_like(nullptr, lines.dtype, lines.rows, lines.cols).is_far();
 }
 
 }  // namespace
 
 void epilogue(Device& device, const Epilogue& job) {
+  check_sides({job.out.rows, job.out.cols});
   Launch launch(device);
-  gpu::EpilogueArgs args = describe(launch, job, Operand(job.out));
-  args.input = reads(launch, Operand(job.input));
-  const Index groups = ceil_div(job.out.rows * ceil_div(job.out.cols, 4), gpu::kThreads);
-  launch.run({"epilogue", flavour_of(compute_for(job.out.dtype)), {int(job.out.dtype)}}, args,
-             groups, 256.0 * gpu::kThreads);
+  const Strided input{Operand(job.input)};
+  gpu::MatmulArgs args = Results(Operand(job.out), job).describe(launch, 1, 1, 0);
+  args.views[gpu::kLeft] = input.read_by(launch);
+  args.depth = input.cols;
+  args.options |= input.is_aligned(4) * gpu::kWideInput;
+  run_epilogue(device, launch, job.out.dtype, args);
 }
 
 void matmul(Device& device, const BatchedMatmul& job, const Epilogue& then) {
-  const DType dtype = job.out.layout().dtype, wide = compute_type(dtype);
-  const Index rows = job.out.layout().rows, cols = job.out.layout().cols,
-              depth = job.left.layout().cols;
-  if (depth > INT32_MAX / 2) fail("a matrix on Vulkan must have sides below 2^30");
-  const auto groups = [&](const Tiling& t) {
-    return job.batch * ceil_div(rows, t.rows) * t.column_slices(cols);
-  };
-  if (job.batch * rows * cols == 0) return;
-  // The depth is stepped by a tile's side too, which narrow results must not make tiny.
-  Tiling tiling = choose_tiling(device.limits(), {dtype, rows, std::max<Index>(cols, 32), 1, {}});
-  if (groups(tiling) < device.limits().multiprocessors && tiling.rows > 64) {
-    tiling = choose_tiling(device.limits(), {dtype, 64, std::max<Index>(cols, 32), 1, {}});
-  }
-  const Rounds rounds(device.limits(), tiling, ceil_div(depth, tiling.side), tiling.chunks);
-  const Temporary sums(device, rounds.several() ? job.batch * rows * cols * size_of(wide) : 0);
-
   // With an epilogue, `job.out` is its input. That is only written if it is kept apart.
   const bool keeps_product = then.out && then.out.data != job.out.layout().data;
+  Results results(keeps_product ? Operand(then.out) : job.out, then);
+  results.added = Strided(job.addend);
+  if (keeps_product) results.product = Strided(job.out);
+  Strided given_left(job.left), given_right(job.right);
+  const Strided& out = results.output;
+  const Index depth = given_left.cols;
+  check_sides({out.rows, out.cols, depth});
+  if (job.batch * out.rows * out.cols == 0) return;
+  // Few columns are the few rows of the transposed product. Dropout's bits would move with them.
+  if (out.cols <= kFewRows && out.cols < out.rows && !then.dropout) {
+    given_left = std::exchange(given_right, given_left.transposed()).transposed();
+    results.transpose();
+  }
+
+  const bool is_matvec = out.rows <= kFewRows || is_far(given_left) || is_far(given_right);
+  const Factor left(device, given_left, !is_matvec && by_column(given_left));
+  const Factor right(device, given_right, by_column(given_right));
+  const int role = left.by_column * gpu::kLeftByColumn | right.by_column * gpu::kRightByColumn;
+  const SumPlan plan(
+      device.limits(), results.options(),
+      [&](int options) {
+        if (options & gpu::kPartial) options = gpu::kPartial;  // the others wait for the epilogue
+        return (is_matvec ? matvec_shader : matmul_shader)(
+            device, {out.dtype, role, options, job.batch, out.rows, out.cols, depth});
+      },
+      [&](const Tiling& t) -> SumPlan::Size {
+        // Reading an element of the matrix takes as long as 32 multiply-adds.
+        return {job.batch * ceil_div(out.rows, t.rows) * ceil_div(out.cols, t.cols),
+                ceil_div(depth, t.side), 1.0 * std::max(t.rows, 32) * t.cols * t.side,
+                is_matvec ? 4 : 256 / t.side};
+      });
+  const Temporary partials(
+      device,
+      plan.is_partial() * partial_bytes(out.dtype, job.batch * plan.splits, out.rows, out.cols));
+
   Launch launch(device);
-  gpu::MatmulArgs args{reads(launch, job.left),
-                       reads(launch, job.right),
-                       reads(launch, job.addend),
-                       writes(launch, dense(sums.data(), wide, job.batch, rows, cols)),
-                       describe(launch, then, keeps_product ? Operand(then.out) : job.out),
-                       number(compute_for(dtype), job.alpha),
-                       number(compute_for(dtype), job.beta),
-                       {},
-                       int(depth),
-                       0};
-  if (keeps_product) args.epilogue.input = writes(launch, job.out);
-  rounds.run(launch,
-             tiled_shader("matmul", tiling, dtype, by_column(job.left), by_column(job.right)), args,
-             groups(tiling));
+  gpu::MatmulArgs args = results.describe(launch, job.batch, job.alpha, job.beta);
+  args.views[gpu::kLeft] = left.read_by(launch);
+  args.views[gpu::kRight] = right.read_by(launch);
+  args.partials = launch.writes(partials.data());
+  args.depth = depth;
+  args.options = plan.options;
+  plan.run(launch, args, [] {});
+  if (plan.is_partial()) run_epilogue(device, launch, out.dtype, args);
 }
 
 }  // namespace flash::vulkan

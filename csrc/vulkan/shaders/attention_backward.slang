@@ -1,158 +1,152 @@
 // The gradients of attention, from recomputed tiles: dS = P * (dO V^T - delta).
 //
 // Every element of a gradient has one workgroup that sums it, so results repeat without atomics.
-// That takes a dispatch for dQ = dS K, one for dK = dS^T Q and dV = P^T dO, and one per mask.
-#include "interface.h"
+// That takes a dispatch for dQ = dS K, one for dK = dS^T Q and dV = P^T dO, and one per mask. Where
+// registers are short, dK and dV get one each.
+#include "attention/tile.slang"
 
-[vk::constant_id(10)] const int ROLE = kQueryGradient;
-#define BY_KEY (ROLE != kQueryGradient)
+bool computes(int gradients) { return (ROLE & gradients) != 0; }
 
-#include "lib/attention.slang"
-#include "lib/attention_results.slang"
-
-groupshared real4 streamedStatistics[SIDE];
-
-// x is the maximum, y the inverse sum, z delta, and w the logsumexp's gradient.
-real4 statisticsOf(uint head, int query) {
-  return ((real4*)args.statistics)[int64_t(head) * args.queries + min(query, args.queries - 1)];
+uint memberHead(int member) {
+  return byKey() ? headOf(kTarget + (ROLE == kValueGradient ? 1 : 0), owner, member) : owner;
 }
 
-void writeGradient(Accumulator sums[CHUNKS], int which, uint head, int first, int rows, int col,
-                   int cols, real factor) {
-  const Matrix partial = matrixOf(args.sums[which], head, rows, cols, kReal);
-  const Matrix result = matrixOf(args.targets[which], head, rows, cols, TYPE);
-  [loop] for (int c = 0; c < CHUNKS; ++c) {
-    spillChunk(sums, c);
-    [loop] for (int k = 0; k < OWN_QUADS; ++k) {
-      const int2 at = outputQuad(k), to = at + int2(first, col + c * SIDE);
-      real4 values = spilledQuad(at) * factor;
-      if (args.round.first_step > 0) values += partial.quad(to.x, to.y);
-      if (args.round.is_last != 0) result.setQuad(to.x, to.y, values);
-      else partial.setQuad(to.x, to.y, values);
+// Turns capped scores into the weights P that multiplied V, and `grads` from dP into the gradient
+// of the scores. That is before the cap, or for a mask after it.
+void softmaxGradient(inout Scores weights, inout Scores grads, inout real totals[MY_ROWS],
+                     real4 ownStatistics[MY_ROWS], Tile tile, Head head, inout Stream stream,
+                     int part) {
+  const Scores capped = weights;
+  const real inverseCap = 1 / number(args.softcap);
+  tile.addBias(weights, head);
+  EACH(c, MY_SEEN) EACH(r, MY_ROWS) {
+    const real4 row = byKey() ? stream.statisticsAt(part + mySeen(c)) : ownStatistics[r];
+    const real score = SCORE(weights, r, c);
+    const real weight = exponential(strictDifference(score, row.x)) * row.y;
+    const bool hidden = score == -INFINITY, kept = !has(kDropout) || head.keeps(stream, part, r, c);
+    real grad = weight * ((kept ? SCORE(grads, r, c) : 0) * row.z - row.w);
+    grad = hidden ? 0 : grad;
+    totals[r] += grad;
+    if (has(kSoftcap) && ROLE != kMaskGradient) {
+      const real ratio = SCORE(capped, r, c) * inverseCap;
+      grad *= 1 - ratio * ratio;
+    }
+    SCORE(grads, r, c) = grad;
+    SCORE(weights, r, c) = or(hidden, !kept) ? 0 : weight;
+  }
+}
+
+// One of the targets, or the partial sums that will become it.
+struct Gradient : IWriter {
+  Matrix target;
+  real factor;
+
+  __init(int operand, uint head, real scale) {
+    const int rows = byKey() ? args.keys : args.queries, cols = columnsOf(operand);
+    if (has(kPartial))
+      target = partialSums(args.partials[operand], owner * args.round.splits + split, rows, cols);
+    else target = matrixOf(kTarget + operand, head, rows, cols, TYPE, has(kWideResults));
+    target.rows = ownEnd();
+    factor = scale;
+  }
+
+  void write(int row, int col, real4 values) {
+    if (has(kPartial)) addPartial(target, block.first + row, firstColumn() + col, values * factor);
+    else target.setQuad(block.first + row, firstColumn() + col, values * factor);
+  }
+};
+
+// A mask that varies by query has a workgroup for each tile. Otherwise one sums over them.
+bool hasOneTile() { return ROLE == kMaskGradient && args.views[kTarget].row_stride != 0; }
+
+// Adds to a mask's gradient, which starts at zero.
+void addMaskGradient(Scores sums, real totals[MY_ROWS], uint head) {
+  const Matrix target = matrixOf(kTarget, head, 0, 0, kReal);
+  EACH(r, MY_ROWS) {
+    const int key = block.first + myRow(r);
+    const real total = rowSum(totals[r]);
+    if (!hasOneTile() && leadsRow() && key < args.keys) target.set(0, key, target.get(0, key) + total);
+    EACH(c, MY_SEEN) {
+      const int query = slice * SIDE + mySeen(c);
+      if (hasOneTile() && query < args.queries && key < args.keys)
+        target.set(query, key, target.get(query, key) + SCORE(sums, r, c));
     }
   }
-}
-
-// Adds to a mask's gradient, which starts at zero. The tile's rows are keys.
-void addMaskGradient(Values sums, uint head, Block block, int firstQuery) {
-  const Matrix target =
-      matrixOf(args.targets[0], head, args.queries, args.keys, kReal).transposed();
-  const int key = block.first + myRow();
-  real4 total = 0;
-  [unroll] for (int k = 0; k < OWN_QUADS; ++k) {
-    const int query = firstQuery + 4 * myQuad(k);
-    if (target.col_stride != 0) target.setQuad(key, query, target.quad(key, query) + sums.quads[k]);
-    total += sums.quads[k];
-  }
-  const real sum = rowSum(sumOf(total));
-  if (target.col_stride == 0 && leadsRow() && key < args.keys)
-    target.set(key, 0, target.get(key, 0) + sum);
 }
 
 // See csrc/cpu/bias_gradient.h.
-void correctSinkGradient(real scoreGradSum, uint head, Block block, real4 statistics) {
-  const int row = block.first + myRow();
-  if (row >= block.query_end || !leadsRow()) return;
-  const Matrix target = matrixOf(args.targets[1], head, args.queries, 1, kReal);
-  const real weight = sinkWeight(args, head, row, statistics.x, statistics.y);
-  target.set(row, 0, target.get(row, 0) - weight * scoreGradSum);
-}
-
-// Turns capped scores into the weights P, and `scoreGrads` from dP into the gradient of the scores
-// before the cap. Their gradient after it is added to `maskGrad`, and its sum returned.
-real softmaxGradient(Tile tile, real4 ownStatistics, inout Values weights, inout Values scoreGrads,
-                     inout Values maskGrad) {
-  const real gain = number(args.dropout.gain), softcap = number(args.softcap);
-  real4 total = 0;
-  [unroll] for (int k = 0; k < OWN_QUADS; ++k) {
-    const real4 capped = weights.quads[k], scores = tile.biased(capped, k);
-    [ForceUnroll] for (int i = 0; i < 4; ++i) {
-      const real4 row = BY_KEY ? streamedStatistics[4 * myQuad(k) + i] : ownStatistics;
-      const real excess = scores[i] - row.x;  // which rounding must not make positive
-      const real weight =
-          scores[i] == -INFINITY ? real(0) : exponential(excess > 0 ? real(0) : excess) * row.y;
-      weights.quads[k][i] = weight;
-      // Where one key has all the weight, the difference is only rounding.
-      const real difference = scoreGrads.quads[k][i] * gain - row.z;
-      const real grad = weight == 1 && abs(difference) < INFINITY ? row.w : weight * difference;
-      scoreGrads.quads[k][i] = scores[i] == -INFINITY ? real(0) : grad;
+void correctSinkGradient(real totals[MY_ROWS], real4 statistics[MY_ROWS]) {
+  const Matrix target = perQuery(kTarget + 1, owner), sinks = perQuery(kSinkView, owner);
+  EACH(r, MY_ROWS) {
+    const int row = block.first + myRow(r);
+    const real total = rowSum(totals[r]);
+    if (row < block.query_end && leadsRow()) {
+      const real weight = sinkWeight(sinks, row, statistics[r].x, statistics[r].y);
+      target.set(row, 0, target.get(row, 0) - weight * total);
     }
-    total += scoreGrads.quads[k];
-    if (ROLE == kMaskGradient) maskGrad.quads[k] += scoreGrads.quads[k];
-    if (softcap != 0) scoreGrads.quads[k] *= 1 - (capped / softcap) * (capped / softcap);
   }
-  return sumOf(total);
 }
 
 [shader("compute")] [numthreads(THREADS, 1, 1)]
 void main(uint3 id : SV_GroupID) {
   PRESERVE_SPECIAL_VALUES;
-  startAttention();
-  // A mask's workgroups are sliced by queries, and the others by columns.
-  const uint group = dispatch.first_group + id.x, slice = group % args.column_slices;
-  const uint owner = group / args.column_slices / args.block_count;
-  Tile tile;
-  const Block block = tile.block = blockAt(group / args.column_slices % args.block_count);
-  const uint firstHead = headOf(args.targets[0], owner, 0);
-  const int col = slice * CHUNKS * SIDE, valueSlot = 1 + max(1, ceilDiv(args.key_width, SIDE));
-  int2 reach = reachOf(block);
-  if (ROLE == kMaskGradient && args.targets[0].row_stride != 0) {
-    const int first = slice * SIDE;
-    reach = int2(first, first < reach.y && first + SIDE > reach.x ? first + 1 : first);
+  startAttention(dispatch.first_group + id.x);
+  const uint firstHead = memberHead(0);
+  Stream stream;
+  stream.start();
+  int firstTile = 0, tiles = stream.tileCount();
+  if (hasOneTile()) {
+    firstTile = slice - uint(stream.origin) / SIDE;
+    tiles = firstTile >= 0 && firstTile < tiles ? 1 : 0;
   }
-  const int tilesPerHead = ceilDiv(max(reach.y - reach.x, 0), SIDE);
 
-  Accumulator grad[CHUNKS], valueGrad[CHUNKS];
-  [unroll] for (int c = 0; c < CHUNKS; ++c) {
-    grad[c].clear();
-    valueGrad[c].clear();
+  Own own, ownSecond;
+  Sums grad, valueGrad;
+  Scores maskGrad;
+  grad.clear();
+  valueGrad.clear();
+  maskGrad.clear();
+  real totals[MY_ROWS];
+  real4 ownStatistics[MY_ROWS];
+  EACH(r, MY_ROWS) {
+    totals[r] = 0;
+    ownStatistics[r] = byKey() ? real4(0) : statisticsOf(owner, block.first + myRow(r));
   }
-  real rowTotal = 0;
-  Values maskGrad;
-  [unroll] for (int k = 0; k < OWN_QUADS; ++k)
-    maskGrad.quads[k] = 0;
-  const real4 ownStatistics = BY_KEY ? real4(0) : statisticsOf(firstHead, block.first + myRow());
 
-  const int endStep = min(args.members * tilesPerHead, args.round.first_step + args.round.steps);
-  for (int step = args.round.first_step; step < endStep; ++step) {
-    const uint head = tile.head =
-        BY_KEY ? headOf(args.targets[0], owner, step / tilesPerHead) : firstHead;
-    tile.start = reach.x + step % tilesPerHead * SIDE;
-    const Matrix query = matrixOf(args.query, head, block.query_end, args.key_width, TYPE);
-    const Matrix key = matrixOf(args.key, head, block.key_end, args.key_width, TYPE);
-    const Matrix value = matrixOf(args.value, head, block.key_end, args.value_width, TYPE);
-    const Matrix outGrad =
-        matrixOf(args.result_grad, head, block.query_end, args.value_width, TYPE);
-    if (step == args.round.first_step) {
-      makeResident(BY_KEY ? key : query, block.first, 1);
-      makeResident(BY_KEY ? value : outGrad, block.first, valueSlot);
-    }
-    sync();  // the last step may still be reading what follows
-    if (!tile.classify(step)) continue;
-    for (int j = thread; BY_KEY && j < SIDE; j += THREADS)
-      streamedStatistics[j] = statisticsOf(head, tile.start + j);
+  // The steps go through the tiles of each head that shares the target.
+  const int2 steps = stepsOf(split, args.members * tiles);
+  for (int step = steps.x; step < steps.y;) {
+    const int member = byKey() ? uint(step) / tiles : 0, done = member * tiles;
+    const int end = byKey() ? min(steps.y, done + tiles) : steps.y;
+    stream.open(memberHead(member), int2(step, end) - done + firstTile);
+    step = end;
+    Head head;
+    head.start(stream);
+    if (FLOW != kChunked) loadOwn(own, 0, stream.head);
+    if (FLOW != kChunked && ROLE != kValueGradient) loadOwn(ownSecond, 1, stream.head);
 
-    Values weights =
-        innerProducts(BY_KEY ? key : query, block.first, 1, BY_KEY ? query : key, tile.start);
-    Values scoreGrads = innerProducts(BY_KEY ? value : outGrad, block.first, valueSlot,
-                                      BY_KEY ? outGrad : value, tile.start);
-    tile.cap(weights);
-    tile.drop(scoreGrads);
-    rowTotal += softmaxGradient(tile, ownStatistics, weights, scoreGrads, maskGrad);
-    if (ROLE != kMaskGradient)
-      accumulate(grad, false, scoreGrads, BY_KEY ? query : key, tile.start, col);
-    if (ROLE == kKeyGradients) {
-      tile.drop(weights);
-      accumulate(valueGrad, false, weights, outGrad, tile.start, col);
+    while (stream.hasNext()) {
+      stream.advance();
+      EACH_PART(part) {
+        const Tile tile = Tile(stream, part);
+        if (tile.isNeeded()) {
+          Scores weights = stream.innerProducts(own, 0, part), grads = weights;
+          if (ROLE != kValueGradient) grads = stream.innerProducts(ownSecond, 1, part);
+          tile.scaleAndCap(weights);
+          softmaxGradient(weights, grads, totals, ownStatistics, tile, head, stream, part);
+          if (computes(kValueGradient)) stream.accumulate(valueGrad, weights, 1, part);
+          if (computes(kQueryGradient | kKeyGradient)) stream.accumulate(grad, grads, 0, part);
+          if (ROLE == kMaskGradient) EACH_SCORE(r, c) SCORE(maskGrad, r, c) += SCORE(grads, r, c);
+        }
+      }
     }
   }
 
-  if (ROLE == kMaskGradient) return addMaskGradient(maskGrad, firstHead, block, reach.x);
-  if (!BY_KEY && slice == 0 && args.targets[1].address != 0)
-    correctSinkGradient(rowSum(rowTotal), firstHead, block, ownStatistics);
-  const int rows = BY_KEY ? block.key_end : block.query_end;
-  writeGradient(grad, 0, firstHead, block.first, rows, col, args.key_width, number(args.scale));
-  if (BY_KEY)
-    writeGradient(valueGrad, 1, firstHead, block.first, rows, col, args.value_width,
-                  number(args.dropout.gain));
+  if (ROLE == kMaskGradient) addMaskGradient(maskGrad, totals, firstHead);
+  if (ROLE == kQueryGradient && has(kSinkGradient) && slice == 0)
+    correctSinkGradient(totals, ownStatistics);
+  if (computes(kQueryGradient | kKeyGradient))
+    grad.drain(Gradient(0, firstHead, number(args.scale)), KEY_WIDTH);
+  if (computes(kValueGradient))
+    valueGrad.drain(Gradient(1, firstHead, number(args.dropout.gain)), VALUE_WIDTH);
 }

@@ -1,72 +1,91 @@
 // The steps of attention that go row by row: merging split keys, and preparing the backward.
-#include "lib/attention_results.slang"
-#include "lib/lanes.slang"
-
-[vk::constant_id(0)] const int OPERATION = kMergeSplits;
-[vk::constant_id(1)] const int TYPE = kFloat32;
+#include "tiled_interface.h"
 
 ConstantBuffer<AttentionArgs> args;
 
-void mergeSplits(uint head, int row, int lane) {
+#include "attention/results.slang"
+#include "lib/lanes.slang"
+
+static uint thread;
+
+real overSplits(int how, real value) {
+  return combineLanes(how, value, thread, args.split_lanes, args.column_lanes);
+}
+
+// Into the result, or until the last round into the slot after the splits'.
+void mergeSplits(uint head, int row, bool isRow) {
+  const int firstSlot = thread / args.column_lanes % args.split_lanes;
+  const int slots = args.round.splits + (args.round.first_step > 0 ? 1 : 0);
+  const bool isLast = args.round.is_last != 0, writes = isRow && firstSlot == 0;
+#define EACH_SLOT for (int slot = firstSlot; slot < slots; slot += args.split_lanes)
+#define STATISTICS partialResult(head, slot).quad(row, statisticsColumn())
   real maximum = kLowest, sum = 0;
-  for (int split = 0; split < args.splits; ++split)
-    maximum = larger(maximum, splitStatistics(args, head, split, 0, row)[0]);
-  for (int split = 0; split < args.splits; ++split) {
-    real* statistics = splitStatistics(args, head, split, 0, row);
-    sum += statistics[1] * exponential(statistics[0] - maximum);
-  }
-  const real factor = finishRow(args, head, row, maximum, sum, lane == 0);
-  for (int col = 4 * lane; col < args.value_width; col += 4 * kRowLanes) {
+  EACH_SLOT maximum = larger(maximum, STATISTICS.x);
+  maximum = overSplits(kMax, maximum);
+  EACH_SLOT sum += STATISTICS.y * exponential(strictDifference(STATISTICS.x, maximum));
+  sum = overSplits(kSum, sum);
+
+  const bool leads = writes && thread % args.column_lanes == 0;
+  const real factor = isLast ? RowFinisher(head).finish(row, maximum, sum, leads) : real(1);
+  const Matrix carried = partialResult(head, args.round.splits);
+  const Result result = Result(head, args.queries, int2(0));
+  for (int first = 0; first < args.value_width; first += 4 * args.column_lanes) {
+    const int col = first + 4 * (thread % args.column_lanes);
     real4 values = 0;
-    for (int split = 0; split < args.splits; ++split) {
-      const real weight = exponential(splitStatistics(args, head, split, 0, row)[0] - maximum);
-      values += weight * splitSums(args, head, split, args.queries).quad(row, col);
+    EACH_SLOT {
+      const real weight = exponential(strictDifference(STATISTICS.x, maximum));
+      values += weight * partialResult(head, slot).quad(row, col);
     }
-    writeResult(args, head, TYPE, args.queries, row, col, values * factor);
+    [ForceUnroll] for (int k = 0; k < 4; ++k)
+      values[k] = overSplits(kSum, values[k]);
+    if (writes && isLast) result.write(row, col, values * factor);
+    else if (writes && col < args.value_width) carried.setQuad(row, col, values);
   }
+  if (leads && !isLast) carried.setQuad(row, statisticsColumn(), real4(maximum, sum, 0, 0));
 }
 
 // delta = dO . O less the logsumexp's gradient. The targets, if present, get each row's gradient
 // of its sink, and of a number added to all its scores. See csrc/cpu/bias_gradient.h.
-void prepareBackward(uint head, int row, uint thread, bool isRow) {
-  const Matrix grad = matrixOf(args.result_grad, head, args.queries, args.value_width, TYPE);
+void prepareBackward(uint head, int row, bool isRow) {
+  const Matrix grad = matrixOf(kResultGrad, head, args.queries, args.value_width, TYPE, true);
+  const Result result = Result(head, args.queries, int2(0));
   real delta = 0;
-  for (int col = 4 * (thread % kRowLanes); isRow && col < args.value_width; col += 4 * kRowLanes) {
-    const real4 result =
-        args.keeps_result != 0
-            ? unroundedResult(args, head, args.queries).quad(row, col)
-            : matrixOf(args.result, head, args.queries, args.value_width, TYPE).quad(row, col);
-    delta += dot(result, grad.quad(row, col));
-  }
-  delta = combineLanes(kSum, delta, thread, kRowLanes, 1);
-  if (!isRow || thread % kRowLanes != 0) return;
+  for (int col = 4 * (thread % args.column_lanes); col < args.value_width; col += 4 * args.column_lanes)
+    delta += dot(result.read(row, col), grad.quad(row, col));
+  delta = combineLanes(kSum, delta, thread, args.column_lanes, 1);
+  if (!isRow || thread % args.column_lanes != 0) return;
 
-  const Matrix state = matrixOf(args.state, head, args.queries, 2, kReal);
-  const real maximum = state.get(row, 0), sum = state.get(row, 1),
-             inverse = sum == 0 ? real(0) : 1 / sum;
+  const Matrix state = perQuery(kState, head);
+  const real maximum = state.get(row, 0), sum = state.get(row, 1);
+  const real inverse = sum == 0 ? real(0) : divide(1, sum);
   real lseGrad = 0;
-  if (args.lse_grad.address != 0 && inverse != 0)
-    lseGrad = matrixOf(args.lse_grad, head, args.queries, 1, kReal).get(row, 0);
+  if (isGiven(kLseGrad) && inverse != 0) lseGrad = perQuery(kLseGrad, head).get(row, 0);
   delta -= lseGrad;
-  const real weight = args.sinks.address != 0 ? sinkWeight(args, head, row, maximum, inverse) : 0;
-  const real sinkGrad = args.sinks.address != 0 ? -weight * delta : 0;
-  ((real4*)args.statistics)[int64_t(head) * args.queries + row] =
-      real4(maximum, inverse, delta, lseGrad);
+  const real weight =
+      isGiven(kSinkView) ? sinkWeight(perQuery(kSinkView, head), row, maximum, inverse) : 0;
+  const real sinkGrad = isGiven(kSinkView) ? -weight * delta : 0;
+  // Where one key has all the weight, dP - delta is only rounding.
+  const bool saturated = sum == 1 && weight != 1 && abs(delta) < INFINITY;
+  storeAligned<16>(statisticsAddress(head, row),
+                   saturated ? real4(maximum, 1, 0, -lseGrad)
+                             : real4(maximum, inverse, number(args.dropout.gain), delta));
   // The queries' pass adds the rest of the correction for delta's rounding.
   const real corrected = sinkGrad - weight * (sinkGrad - lseGrad);
-  if (args.targets[0].address != 0)
-    matrixOf(args.targets[0], head, args.queries, 1, kReal).set(row, 0, corrected);
-  if (args.targets[1].address != 0)
-    matrixOf(args.targets[1], head, args.queries, 1, kReal).set(row, 0, lseGrad - sinkGrad);
+  if (isGiven(kTarget)) perQuery(kTarget, head).set(row, 0, corrected);
+  if (isGiven(kTarget + 1)) perQuery(kTarget + 1, head).set(row, 0, lseGrad - sinkGrad);
 }
 
 [shader("compute")] [numthreads(kThreads, 1, 1)]
-void main(uint3 id : SV_GroupID, uint thread : SV_GroupIndex) {
+void main(uint3 id : SV_GroupID, uint index : SV_GroupIndex) {
   PRESERVE_SPECIAL_VALUES;
-  const uint64_t index =
-      uint64_t(dispatch.first_group + id.x) * (kThreads / kRowLanes) + thread / kRowLanes;
-  const uint head = uint(index / args.queries);
-  const int row = int(index % args.queries);
-  if (OPERATION == kPrepareBackward) prepareBackward(head, row, thread, head < args.heads);
-  else if (head < args.heads) mergeSplits(head, row, thread % kRowLanes);
+  thread = index;
+  // A workgroup has whole heads, or some rows of one. Spare threads repeat the last row, unheard.
+  const uint lanes = args.column_lanes * args.split_lanes, rows = kThreads / lanes;
+  const uint group = dispatch.first_group + id.x, blocks = ceilDiv(args.queries, rows);
+  const uint heads = max(1u, rows / args.queries), line = group % blocks * rows + thread / lanes;
+  const uint head = group / blocks * heads + line / args.queries;
+  const bool isRow = line / args.queries < heads && head < args.heads;
+  const int row = line % args.queries;
+  if (ROLE == kPrepareBackward) prepareBackward(min(head, args.heads - 1), row, isRow);
+  else mergeSplits(min(head, args.heads - 1), row, isRow);
 }

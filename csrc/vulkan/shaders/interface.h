@@ -1,4 +1,5 @@
-// What the host hands to the shaders. Both C++ and Slang compile this file, in the scalar layout.
+// What the host hands to the shaders that are not tiled. Both C++ and Slang compile this file, in
+// the scalar layout.
 #pragma once
 
 #ifdef __cplusplus
@@ -18,6 +19,10 @@ typedef uint64_t Number;
 
 static const int kThreads = 256;  // in a workgroup, for all but the tiled shaders
 static const int kSegments = 64;  // tensors that one dispatch can work on
+
+// A shader's own specialisation constants have the numbers below this. The constant with this
+// number says whether the driver keeps subnormal halves.
+static const int kOwnConstants = 28;
 
 // ---- elementwise.slang
 
@@ -77,80 +82,6 @@ struct IndexArgs {
   uint64_t input, output, index, fault;
   int64_t row_step, index_step, bound, ignored;
   uint rows, cols, has_ignored, unused;
-};
-
-// ---- the tiled shaders
-
-static const int kAxes = 5;
-
-struct Axis {
-  uint heads_per_step, size;
-  int64_t stride;
-};
-
-// A flash::Operand. Its address is 0 if it is absent.
-struct View {
-  uint64_t address;
-  int64_t row_stride, col_stride;
-  int type, axis_count;
-  Axis axes[kAxes];
-};
-
-struct DropoutArgs {
-  int64_t seed;
-  uint64_t seeds;  // if there are several: one per `heads_per_seed` heads
-  Number gain;
-  uint heads_per_seed, enabled;
-  int threshold, first_row, first_column, unused;
-};
-
-static const int kNoActivation = 0, kRelu = 1, kGelu = 2;
-
-struct EpilogueArgs {
-  View input, output, residual, saved;
-  DropoutArgs dropout;
-  int activation, backward, rows, cols;
-};
-
-// A long sum takes several dispatches, or rounds, each over a range of its steps. All but the last
-// leave their partial sums in the compute type.
-struct Round {
-  int first_step, steps, is_last, unused;
-};
-
-// product = alpha * left * right + beta * addend, and then the epilogue.
-struct MatmulArgs {
-  View left, right, addend, sums;
-  EpilogueArgs epilogue;  // its input, if present, receives the product
-  Number alpha, beta;
-  Round round;
-  int depth, unused;
-};
-
-// Some of a sequence's queries or keys, which one workgroup owns.
-struct Block {
-  int first, query_begin, query_end, key_begin, key_end, origin;
-};
-
-static const int kQueryGradient = 0, kKeyGradients = 1, kMaskGradient = 2;  // attention_backward
-static const int kMergeSplits = 0, kPrepareBackward = 1;                    // attention_rows
-static const int kRowLanes = 8;                                             // its threads per row
-
-struct AttentionArgs {
-  View query, key, value, masks[2], sinks, slopes, result, state, lse;
-  View result_grad, lse_grad;
-  View targets[2], sums[2];  // what this dispatch computes, and its partial sums
-  // Per head and query. Forward: each split's maximum and sum. Backward: the maximum, the inverse
-  // sum, delta and the logsumexp's gradient.
-  uint64_t statistics;
-  uint64_t blocks;  // a Block each, for packed sequences
-  DropoutArgs dropout;
-  Number scale, softcap;
-  Round round;
-  Block whole;  // without packing
-  int left, right, query_step;
-  int heads, queries, keys, key_width, value_width;
-  int block_count, column_slices, splits, members, keeps_result, unused;
 };
 
 #ifdef __cplusplus

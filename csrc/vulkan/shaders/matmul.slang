@@ -1,66 +1,96 @@
-// Batched matrix products, with a linear layer's epilogue. A workgroup owns CHUNKS tiles in a row.
+// Batched matrix products, with a linear layer's epilogue. A workgroup owns ROWS by COLS of the
+// result, and takes SIDE of the sum at each step.
 #include "lib/epilogue.slang"
-#include "lib/tile.slang"
+#include "tiles/pieces.slang"
 
-[vk::constant_id(10)] const int LEFT_BY_COLUMN = 0;
-[vk::constant_id(11)] const int RIGHT_BY_COLUMN = 0;
+// Whether a factor's consecutive elements lie along the sum.
+bool alongSum(int factor) {
+  return factor == kLeft ? (ROLE & kLeftByColumn) == 0 : (ROLE & kRightByColumn) != 0;
+}
 
-ConstantBuffer<MatmulArgs> args;
+#ifdef MATRIX_ELEMENT
+#include "matmul/matrix.slang"
+#else
+#include "matmul/plain.slang"
+#endif
 
-void writeQuad(DropoutBits bits, uint batch, int row, int col, real4 values) {
-  const int rows = args.epilogue.rows, cols = args.epilogue.cols;
-  if (args.sums.address != 0) {
-    const Matrix sums = matrixOf(args.sums, batch, rows, cols, kReal);
-    if (args.round.first_step > 0) values += sums.quad(row, col);
-    if (args.round.is_last == 0) return sums.setQuad(row, col, values);
+Area areaAt(int start, int factor) {
+  const int size = factor == kLeft ? ROWS : COLS;
+  return alongSum(factor) ? Area(start, size, SIDE, false) : Area(start, SIDE, size, TURNS != 0);
+}
+Area areaOf(int factor, int buffer) {
+  const int leftSlots = areaAt(0, kLeft).end(), slots = areaAt(leftSlots, kRight).end();
+  return areaAt(buffer * slots + (factor == kLeft ? 0 : leftSlots), factor);
+}
+
+// Walks a factor from the sum's last tile to its first. Only that last tile can be short, so the
+// later fetches check nothing. Rows and columns past the result's end are computed and dropped.
+struct Walk {
+  Lines lines;
+  Stage stage;
+
+  [mutating] void start(int factor, uint batch, int index, int depth, bool isOnly) {
+    Matrix from = matrixOf(factor, batch, factor == kLeft ? args.rows : args.depth,
+                           factor == kLeft ? args.depth : args.cols, TYPE);
+    if (alongSum(factor) == (factor == kRight)) from = from.transposed();
+    const bool along = alongSum(factor);
+    lines = Lines(from, along ? index : depth, along ? depth : index);
+    const int2 limit = lines.limit;
+    if (!isOnly) lines.limit = select(bool2(along, !along), limit, int2(kNoLimit));
+    stage.aim(areaOf(factor, 0), lines);
+    lines.limit = select(bool2(!along, along), limit, int2(kNoLimit));
+    stage.fetch(areaOf(factor, 0), lines);
+    if (isOnly) stage.stride = 0;  // the repeated fetch must stay within a short tile
   }
-  values *= number(args.alpha);
-  if (args.addend.address != 0)
-    values += number(args.beta) * matrixOf(args.addend, batch, rows, cols, TYPE).quad(row, col);
-  if (args.epilogue.input.address != 0)
-    matrixOf(args.epilogue.input, batch, rows, cols, TYPE).setQuad(row, col, values);
-  finishQuad(args.epilogue, bits, batch, TYPE, row, col, values);
+
+  // With no tile left it fetches the same again, which is cheaper than a branch.
+  [mutating] void fetchEarlier(int factor, bool hasMore) {
+    lines.corner -= hasMore ? SIDE * (alongSum(factor) ? sizeOf(TYPE) : lines.stride) : 0;
+    lines.limit = kNoLimit;
+    stage.fetch(areaOf(factor, 0), lines);
+  }
+};
+
+void commit(inout Walk left, inout Walk right, int buffer) {
+  left.stage.commit(areaOf(kLeft, buffer));
+  right.stage.commit(areaOf(kRight, buffer));
+  sync();
+}
+
+// Workgroups go down bands of eight blocks, so that those which run together share their factors.
+int2 cornerOf(uint block, uint down, uint across) {
+  const uint first = block / (8 * across) * 8, within = block - first * across;
+  const uint height = min(8u, down - first);
+  return int2((first + within % height) * ROWS, within / height * COLS);
 }
 
 [shader("compute")] [numthreads(THREADS, 1, 1)]
 void main(uint3 id : SV_GroupID) {
   PRESERVE_SPECIAL_VALUES;
   startThread();
-  const int rows = args.epilogue.rows, cols = args.epilogue.cols;
-  const uint across = ceilDiv(cols, CHUNKS * SIDE), down = ceilDiv(rows, ROWS);
-  const uint group = dispatch.first_group + id.x, batch = group / across / down;
-  const int row = group / across % down * ROWS, col = group % across * CHUNKS * SIDE;
-  const Matrix left = matrixOf(args.left, batch, rows, args.depth, TYPE);
-  const Matrix right = matrixOf(args.right, batch, args.depth, cols, TYPE);
-  const bool leftByColumn = LEFT_BY_COLUMN != 0, rightByColumn = RIGHT_BY_COLUMN != 0;
+  const uint down = ceilDiv(args.rows, ROWS), across = ceilDiv(args.cols, COLS);
+  const uint group = dispatch.first_group + id.x, share = group / (down * across);
+  const uint batch = share / args.round.splits, split = share % args.round.splits;
+  const int2 corner = cornerOf(group % (down * across), down, across);
+  const int2 steps = stepsOf(split, ceilDiv(args.depth, SIDE));
 
-  Accumulator sums[CHUNKS];
-  [unroll] for (int c = 0; c < CHUNKS; ++c)
-    sums[c].clear();
-  const int first = args.round.first_step * SIDE,
-            end = min(first + args.round.steps * SIDE, args.depth);
-  Fetched nextLeft = fetchLeft(left, row, first, leftByColumn),
-          nextRight = fetchRight(right, first, col, rightByColumn);
-  for (int depth = first; depth < end; depth += SIDE) {
-    [unroll] for (int c = 0; c < CHUNKS; ++c) {
-      sync();
-      if (c == 0) commitLeft(nextLeft, 0, leftByColumn);
-      commitRight(nextRight, rightByColumn);
-      sync();
-      const bool wraps = c + 1 == CHUNKS;
-      if (wraps) nextLeft = fetchLeft(left, row, depth + SIDE, leftByColumn);
-      nextRight = fetchRight(right, wraps ? depth + SIDE : depth,
-                             wraps ? col : col + (c + 1) * SIDE, rightByColumn);
-      sums[c].multiplyAdd(0, leftByColumn, rightByColumn);
+  Product product;
+  product.clear();
+  if (steps.x < steps.y) {
+    Walk left, right;
+    int remaining = steps.y - steps.x - 1, buffer = 0;
+    left.start(kLeft, batch, corner.x, (steps.y - 1) * SIDE, remaining == 0);
+    right.start(kRight, batch, corner.y, (steps.y - 1) * SIDE, remaining == 0);
+    commit(left, right, buffer);
+    while (true) {
+      left.fetchEarlier(kLeft, remaining > 0);
+      right.fetchEarlier(kRight, remaining > 0);
+      product.add(areaOf(kLeft, buffer), areaOf(kRight, buffer));
+      if (--remaining < 0) break;
+      buffer ^= BUFFERS - 1;
+      if (BUFFERS == 1) sync();
+      commit(left, right, buffer);
     }
   }
-
-  const DropoutBits bits = dropoutBits(args.epilogue.dropout, 0);
-  [loop] for (int c = 0; c < CHUNKS; ++c) {
-    spillChunk(sums, c);
-    [loop] for (int k = 0; k < OWN_QUADS; ++k) {
-      const int2 at = outputQuad(k);
-      writeQuad(bits, batch, row + at.x, col + c * SIDE + at.y, spilledQuad(at));
-    }
-  }
+  product.drain(Epilogue(batch, split, corner, has(kPartial)));
 }

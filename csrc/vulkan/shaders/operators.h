@@ -34,12 +34,12 @@
   X(Bernoulli, keeps(index))
 
 #define FLASH_FLOATING_OPERATORS(X)                                   \
-  X(Div, a / b)                                                       \
-  X(AddQuotient, a + d * b / c)                                       \
+  X(Div, divide(a, b))                                                \
+  X(AddQuotient, a + divide(d * b, c))                                \
   X(Lerp, c < 0.5 ? a + c * (b - a) : b - (b - a) * (1 - c))          \
-  X(Reciprocal, 1 / a)                                                \
+  X(Reciprocal, divide(1, a))                                         \
   X(Sqrt, sqrt(a))                                                    \
-  X(Rsqrt, 1 / sqrt(a))                                               \
+  X(Rsqrt, divide(1, sqrt(a)))                                        \
   X(Exp, exponential(a))                                              \
   X(Log, logarithm(a))                                                \
   X(Pow, power(a, b))                                                 \

@@ -1,5 +1,8 @@
 // Sums, norms and extremes along one dimension, a chunk at a time, of one tensor or of many.
 #include "lib/lanes.slang"
+#ifndef INT64
+#include "lib/math.slang"
+#endif
 
 [vk::constant_id(0)] const int HOW = kSum;
 [vk::constant_id(1)] const int INPUT_TYPE = kFloat32;
@@ -32,7 +35,7 @@ void main(uint3 id : SV_GroupID, uint thread : SV_GroupIndex) {
   }
   value = combineLanes(HOW, value, thread, args.lanes, spacing);
 #ifndef INT64
-  value = (args.take_root != 0 ? sqrt(value) : value) / number(args.divisor);
+  value = divide(args.take_root != 0 ? sqrt(value) : value, number(args.divisor));
 #endif
   if (lane == 0 && outer < args.outer) store(segment.output, int64_t(output), OUTPUT_TYPE, value);
 }

@@ -20,17 +20,18 @@ real parameter(uint64_t vector, uint col, real absent) {
   return vector == 0 ? absent : load(vector, col, PARAMETER_TYPE);
 }
 real total(real value) { return combineLanes(kSum, value, thread, args.lanes, 1); }
+real average(real value) { return divide(total(value), real(args.cols)); }
 
 void softmax() {
   real maximum = -INFINITY, sum = 0;
   EACH_COLUMN maximum = larger(maximum, read(args.input, j));
   maximum = combineLanes(kMax, maximum, thread, args.lanes, 1);
   EACH_COLUMN sum += exponential(read(args.input, j) - maximum);
-  sum = total(sum) + (maximum - maximum);  // NaN unless the maximum is finite
+  sum = total(sum) + strictDifference(maximum, maximum);  // NaN unless the maximum is finite
   const real logSum = logarithm(sum);
   EACH_COLUMN {
     const real shifted = read(args.input, j) - maximum;
-    write(j, OPERATION == kSoftmax ? exponential(shifted) / sum : shifted - logSum);
+    write(j, OPERATION == kSoftmax ? divide(exponential(shifted), sum) : shifted - logSum);
   }
 }
 
@@ -48,12 +49,12 @@ void softmaxBackward() {
 void layerNorm() {
   real mean = 0, variance = 0;
   EACH_COLUMN mean += read(args.input, j);
-  mean = total(mean) / real(args.cols);
+  mean = average(mean);
   EACH_COLUMN {
     const real centred = read(args.input, j) - mean;
     variance += centred * centred;
   }
-  const real inverse = 1 / sqrt(total(variance) / real(args.cols) + number(args.epsilon));
+  const real inverse = divide(1, sqrt(average(variance) + number(args.epsilon)));
   EACH_COLUMN write(j, (read(args.input, j) - mean) * inverse * parameter(args.weight, j, 1) +
                            parameter(args.bias, j, 0));
   if (end > 0 && thread % args.lanes == 0) {
@@ -71,8 +72,8 @@ void layerNormBackward() {
     meanGrad += grad;
     alongInput += grad * (read(args.input, j) - mean) * inverse;
   }
-  meanGrad = total(meanGrad) / real(args.cols);
-  alongInput = total(alongInput) / real(args.cols);
+  meanGrad = average(meanGrad);
+  alongInput = average(alongInput);
   EACH_COLUMN {
     const real grad = read(args.grad, j) * parameter(args.weight, j, 1);
     write(j, inverse * (grad - meanGrad - (read(args.input, j) - mean) * inverse * alongInput));

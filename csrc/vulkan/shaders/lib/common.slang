@@ -26,26 +26,36 @@ bool isNan(real x) { return (asuint(x) << 1) > (0x7F800000u << 1); }
 #endif
 typedef vector<real, 4> real4;
 
+[vk::constant_id(kOwnConstants)] const int KEEPS_SUBNORMALS = 1;
+
 // One dispatch covers some of a job's workgroups, from this one on.
 struct Dispatch {
   uint first_group;
 };
 [vk::push_constant] ConstantBuffer<Dispatch> dispatch;
 
-// Without this, a driver may assume that there are no NaNs or infinities.
-#define PRESERVE(width)                                         \
-  spirv_asm {                                                   \
-    OpExtension "SPV_KHR_float_controls";                       \
-    OpCapability SignedZeroInfNanPreserve;                      \
-    OpExecutionMode __entryPoint SignedZeroInfNanPreserve width \
+// Without these modes, a driver may assume that there are no NaNs or infinities, flush subnormal
+// halves, and truncate. The host removes those for halves where the driver lacks them.
+#define FLOAT_MODE(mode, width)               \
+  spirv_asm {                                 \
+    OpExtension "SPV_KHR_float_controls";     \
+    OpCapability mode;                        \
+    OpExecutionMode __entryPoint mode width   \
   }
-#ifdef FLOAT64
-#define PRESERVE_SPECIAL_VALUES \
-  PRESERVE(32);                 \
-  PRESERVE(64)
+#if defined(FLOAT64)
+#define FLAVOUR_MODE FLOAT_MODE(SignedZeroInfNanPreserve, 64)
+#elif defined(MATRIX_ELEMENT)
+#define FLAVOUR_MODE FLOAT_MODE(RoundingModeRTE, 16)
 #else
-#define PRESERVE_SPECIAL_VALUES PRESERVE(32)
+#define FLAVOUR_MODE
 #endif
+#define PRESERVE_SPECIAL_VALUES             \
+  FLOAT_MODE(SignedZeroInfNanPreserve, 32); \
+  FLOAT_MODE(DenormPreserve, 16);           \
+  FLAVOUR_MODE
+
+// A loop that drivers unroll once its count is specialised, so that its arrays stay in registers.
+#define EACH(index, count) [unroll] for (int index = 0; index < (count); ++index)
 
 void sync() { GroupMemoryBarrierWithGroupSync(); }
 
@@ -64,7 +74,11 @@ int sizeOf(int type) {
 // The two 16-bit numbers in a word. This needs no half-precision arithmetic.
 float2 decodePair(uint bits, int type) {
   if (type == kBFloat16) return asfloat(uint2(bits << 16, bits & 0xFFFF0000));
-  return spirv_asm { result:$$float2 = OpExtInst glsl450 UnpackHalf2x16 $bits };
+  const float2 values = spirv_asm { result:$$float2 = OpExtInst glsl450 UnpackHalf2x16 $bits };
+  if (KEEPS_SUBNORMALS != 0) return values;
+  const uint2 halves = uint2(bits, bits >> 16);
+  const uint2 subnormal = asuint(float2(halves & 0x3FF) / 16777216) | (halves & 0x8000) << 16;
+  return select((halves & 0x7C00) == 0, asfloat(subnormal), values);
 }
 
 // Rounds to the nearest, ties to even, which Vulkan's own conversions need not do.
@@ -77,6 +91,23 @@ uint encode16(float x, int type) {
   // Beside 0.5, a float's last place is worth 2^-24, as is a subnormal half's.
   return sign | asuint(asfloat(size) + 0.5f) & 0xFFFF;
 }
+
+#ifdef MATRIX_ELEMENT
+// The host has checked that this driver's conversion rounds as `encode16` does.
+typedef vector<MATRIX_ELEMENT, 2> Pair;
+uint encodePair(float2 values, int type) {
+  // Without the decoration, a driver drops a conversion that goes there and back.
+  return spirv_asm {
+    %rounded:$$Pair = OpFConvert $values;
+    OpDecorate %rounded NoContraction;
+    result:$$uint = OpBitcast %rounded
+  };
+}
+#else
+uint encodePair(float2 values, int type) {
+  return encode16(values.x, type) | encode16(values.y, type) << 16;
+}
+#endif
 
 real load(uint64_t base, int64_t index, int type) {
   const uint64_t at = base + index * sizeOf(type);

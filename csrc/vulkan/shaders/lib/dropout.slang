@@ -1,6 +1,7 @@
 // The dropout bits of csrc/core/dropout.h.
 #pragma once
 
+#include "../tiled_interface.h"
 #include "common.slang"
 
 uint avalanche(uint x) {
@@ -25,7 +26,6 @@ struct DropoutBits {
 
 DropoutBits dropoutBits(DropoutArgs args, uint head) {
   DropoutBits bits = {uint4(0), args.threshold};
-  if (args.enabled == 0) return bits;
   const int64_t seed =
       args.seeds == 0 ? args.seed : ((int64_t*)args.seeds)[head / args.heads_per_seed];
   [ForceUnroll] for (uint i = 0; i < 4; ++i) {

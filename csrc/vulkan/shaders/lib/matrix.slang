@@ -1,103 +1,109 @@
 // One head's matrix of a View, read and written four columns, a quad, at a time.
+//
+// The shader that includes this has arguments `args`, with an array of `views`.
 #pragma once
 
+#include "../tiled_interface.h"
 #include "common.slang"
 
 static const int4 kLanes = int4(0, 1, 2, 3);
 
-// Quads at an edge, or out of alignment, go element by element in loops, to keep the code small.
+real4 decodeQuad(uint2 bits, int type) {
+  return real4(float4(decodePair(bits.x, type), decodePair(bits.y, type)));
+}
+
+// What an element of a mask adds to its score.
+real loadBias(uint64_t at, int type) {
+  if (type == kBool || type == kBlock)
+    return (*(uint8_t*)at != 0) == (type == kBool) ? real(0) : -INFINITY;
+  if (type == kFloat16 || type == kBFloat16) return real(decodePair(*(uint16_t*)at, type).x);
+  return type == kReal ? *(real*)at : real(*(float*)at);
+}
+
+// A matrix is `wide` if the host has found its quads to be whole, consecutive and aligned. Other
+// quads go element by element in loops, to keep the code small.
 struct Matrix {
   uint64_t address;
   int64_t row_stride, col_stride;
   int type;
-  int rows, cols;  // from here on, loads give zeros and stores do nothing
+  int rows, cols;  // from here on, quads load as zeros and are not stored
+  bool wide;
 
-  Matrix transposed() { return Matrix(address, col_stride, row_stride, type, cols, rows); }
+  Matrix transposed() { return Matrix(address, col_stride, row_stride, type, cols, rows, false); }
 
-  int64_t offset(int row, int col) { return row * row_stride + col * col_stride; }
+  int64_t offset(int row, int col) {
+    return uint(row) * row_stride + (wide ? int64_t(uint(col)) : uint(col) * col_stride);
+  }
   uint64_t addressOf(int row, int col) { return address + offset(row, col) * sizeOf(type); }
   real get(int row, int col) { return load(address, offset(row, col), type); }
   void set(int row, int col, real value) { store(address, offset(row, col), type, value); }
 
-  // Whether one aligned access covers the quad.
-  bool isWide(int row, int col) {
-    return col_stride == 1 && col + 4 <= cols &&
-           (uint(addressOf(row, col)) & (4 * sizeOf(type) - 1)) == 0;
-  }
-
-  // The bits of a quad of 16-bit elements.
-  uint2 rawQuad(int row, int col) {
-    if (row >= rows) return 0;
-    if (isWide(row, col)) return loadAligned<8>((uint2*)addressOf(row, col));
-    uint4 bits = 0;
-    [loop] for (int k = 0; k < min(4, cols - col); ++k) {
-      bits = select(kLanes == k, uint4(*(uint16_t*)addressOf(row, col + k)), bits);
-    }
-    return bits.xz | bits.yw << 16;
-  }
-
-  // For floating-point types and booleans.
   real4 quad(int row, int col) {
-    if (type == kFloat16 || type == kBFloat16) {
-      const uint2 bits = rawQuad(row, col);
-      return real4(float4(decodePair(bits.x, type), decodePair(bits.y, type)));
-    }
     real4 values = 0;
-    if (row >= rows) return values;
-    if (type == kFloat32 && isWide(row, col))
-      return real4(loadAligned<16>((float4*)addressOf(row, col)));
-    [loop] for (int k = 0; k < min(4, cols - col); ++k) {
-      const int64_t at = offset(row, col + k);
-      real value;
-      if (type == kReal) value = load(address, at, kReal);
-      else if (kReal != kFloat32 && type == kFloat32) value = load(address, at, kFloat32);
-      else value = load(address, at, kBool);
-      values = select(kLanes == k, real4(value), values);
-    }
+    if (row >= rows || col >= cols) return values;
+    if (wide && sizeOf(type) == 2)
+      return decodeQuad(loadAligned<8>((uint2*)addressOf(row, col)), type);
+    if (wide) return loadAligned<16>((real4*)addressOf(row, col));
+    [loop] for (int k = 0; k < min(4, cols - col); ++k)
+      values = select(kLanes == k, real4(get(row, col + k)), values);
     return values;
   }
 
-  // For floating-point types.
   void setQuad(int row, int col, real4 values) {
-    if (row >= rows) return;
-    if (type == kFloat16 || type == kBFloat16) {
-      uint4 bits;
-      [ForceUnroll] for (int k = 0; k < 4; ++k)
-        bits[k] = encode16(float(values[k]), type);
-      if (isWide(row, col))
-        return storeAligned<8>((uint2*)addressOf(row, col), bits.xz | bits.yw << 16);
-      [loop] for (int k = 0; k < min(4, cols - col); ++k)
-        *(uint16_t*)addressOf(row, col + k) = uint16_t(bits[k]);
-      return;
+    if (row >= rows || col >= cols) return;
+    if (wide && sizeOf(type) == 2) {
+      const uint2 bits = {encodePair(float2(values.xy), type), encodePair(float2(values.zw), type)};
+      storeAligned<8>((uint2*)addressOf(row, col), bits);
+    } else if (wide) {
+      storeAligned<16>((real4*)addressOf(row, col), values);
+    } else {
+      [loop] for (int k = 0; k < min(4, cols - col); ++k) {
+        set(row, col + k, values.x);
+        values = values.yzwx;
+      }
     }
-    if (kReal == kFloat32 && isWide(row, col))
-      return storeAligned<16>((float4*)addressOf(row, col), float4(values));
-    [loop] for (int k = 0; k < min(4, cols - col); ++k)
-      store(address, offset(row, col + k), kReal, values[k]);
   }
 };
 
-Matrix matrixOf(View view, uint head, int rows, int cols, int type) {
+uint quotient(uint n, Divisor by) {
+  return uint(uint64_t(n) * by.multiplier >> 32 + int(firstbithigh(by.value - 1)));
+}
+uint remainder(uint n, Divisor by) { return n - quotient(n, by) * by.value; }
+
+bool isGiven(int view) { return args.views[view].address != 0; }
+
+Matrix matrixOf(int view, uint head, int rows, int cols, int type, bool wide = false) {
   int64_t offset = 0;
-  [ForceUnroll] for (int a = 0; a < kAxes; ++a) {
-    if (a < view.axis_count)
-      offset += head / view.axes[a].heads_per_step % view.axes[a].size * view.axes[a].stride;
+  [loop] for (int a = 0; a < args.views[view].axis_count; ++a) {
+    const Axis axis = args.views[view].axes[a];
+    offset += remainder(quotient(head, axis.heads_per_step), axis.size) * axis.stride;
   }
-  return Matrix(view.address + offset * sizeOf(type), view.row_stride, view.col_stride, type, rows,
-                cols);
+  return Matrix(args.views[view].address + offset * sizeOf(type), args.views[view].row_stride,
+                args.views[view].col_stride, type, rows, cols, wide);
 }
 
 // The `member`-th of the heads that share a slice of the view.
-uint headOf(View view, uint slice, uint member) {
+uint headOf(int view, uint slice, uint member) {
   uint head = 0, covered = 1;
-  [ForceUnroll] for (int a = 0; a < kAxes; ++a) {
-    if (a >= view.axis_count) continue;
-    const Axis axis = view.axes[a];
-    const uint shared = axis.heads_per_step / covered;
-    head += member % shared * covered + slice % axis.size * axis.heads_per_step;
+  [loop] for (int a = 0; a < args.views[view].axis_count; ++a) {
+    const Axis axis = args.views[view].axes[a];
+    const uint shared = axis.heads_per_step.value / covered;
+    head += member % shared * covered + remainder(slice, axis.size) * axis.heads_per_step.value;
     member /= shared;
-    slice /= axis.size;
-    covered = axis.heads_per_step * axis.size;
+    slice = quotient(slice, axis.size);
+    covered = axis.heads_per_step.value * axis.size.value;
   }
   return head + member * covered;
 }
+
+// The `index`-th of a run of dense matrices of partial sums, whose rows are padded to whole quads.
+Matrix partialSums(uint64_t address, uint index, int rows, int cols) {
+  const int stride = cols + 3 & ~3;
+  return Matrix(address + uint64_t(index) * rows * stride * sizeOf(kReal), stride, 1, kReal, rows,
+                stride, true);
+}
+
+// Takes a block of sums, a quad at a time.
+interface IWriter {
+  void write(int row, int col, real4 values);
+};

@@ -1,0 +1,219 @@
+// What a workgroup owns, and how the other side's rows reach it.
+//
+// It owns ROWS queries and streams keys past them, SIDE at a time, or by key the other way round.
+// Each side has two operands. Number 0 gives the scores: the queries or the keys. Number 1 is the
+// values, or the gradient of the result.
+#pragma once
+
+#include "../tiled_interface.h"
+
+ConstantBuffer<AttentionArgs> args;
+
+#include "../lib/dropout.slang"
+#include "results.slang"
+#include "team.slang"
+
+bool byKey() { return ROLE > kQueryGradient; }
+int widthOf(int operand) { return operand == 0 ? KEY_WIDTH : VALUE_WIDTH; }
+int columnsOf(int operand) { return operand == 0 ? args.key_width : args.value_width; }
+int maskType(int mask) { return (options() >> kMaskOptions + 4 * mask & 15) - 1; }
+
+// A workgroup's job: a block of one owner's rows, a slice of its results' columns, and a split of
+// the steps. An owner is a head, or by key the heads that share their keys or their mask.
+static Block block;
+static uint owner, slice, split;
+
+void startAttention(uint group) {
+  startThread();
+  slice = group % args.column_slices;
+  group /= args.column_slices;
+  split = group % args.round.splits;
+  group /= args.round.splits;
+  owner = group / args.block_count;
+  const uint index = group % args.block_count;
+  block = args.whole;
+  // Under the causal rule the last queries and the first keys take longest, so they start first.
+  block.first = (byKey() ? index : args.block_count - 1 - index) * ROWS;
+  if (args.blocks != 0) block = ((Block*)args.blocks)[index];
+}
+
+int ownEnd() { return byKey() ? block.key_end : block.query_end; }
+int streamedEnd() { return byKey() ? block.query_end : block.key_end; }
+int firstColumn() { return FLOW == kChunked ? slice * WIDEST : 0; }
+
+// The streamed rows that the band lets some own rows meet, as [x, y).
+int2 reachOf(int first, int count) {
+  const int last = min(first + count, ownEnd()) - 1;
+  if (!byKey()) {
+    return int2(max(block.key_begin, block.origin + first * args.query_step - args.left),
+                min(block.key_end, block.origin + last * args.query_step + args.right + 1));
+  }
+  if (args.query_step == 0) return int2(block.query_begin, block.query_end);
+  return int2(max(block.query_begin, first - block.origin - args.right),
+              min(block.query_end, last - block.origin + args.left + 1));
+}
+
+Lines linesOf(bool ofKeys, int operand, uint head, int first, int end, int col) {
+  const int view = ofKeys ? (operand == 0 ? kKey : kValue) : (operand == 0 ? kQuery : kResultGrad);
+  Lines lines = Lines(matrixOf(view, head, end, columnsOf(operand), TYPE), first, col);
+  if (!has(kRagged)) lines.limit.y = kNoLimit;
+  return lines;
+}
+
+void loadOwn(inout Own own, int operand, uint head, int col = 0) {
+  own.load(linesOf(byKey(), operand, head, block.first, ownEnd(), col), widthOf(operand));
+}
+
+// What goes with each streamed row.
+groupshared real4 streamedStatistics[BUFFERS * SIDE];
+groupshared uint streamedKeys[BUFFERS * SIDE];
+
+// Goes through one head's tiles from the last to the first, and passes over those that a mask
+// hides. Only the last tile can be short, so the later fetches check nothing.
+struct Stream {
+  int2 reach;
+  int origin;  // where tile 0 starts
+  uint head;
+  int lowest, current, next, buffer;
+  uint64_t covers[2];
+  Lines lines[2];
+  Stage first, second;
+  real4 statistics;
+  DropoutBits bits;
+
+  [mutating] void start() {
+    reach = reachOf(block.first, ROWS);
+    // A mask's cover has its tiles on a fixed grid.
+    origin = maskType(0) >= 0 || maskType(1) >= 0 ? uint(reach.x) / SIDE * SIDE : reach.x;
+    buffer = 0;
+  }
+
+  int tileCount() { return reach.x < reach.y ? (uint(reach.y - origin) + SIDE - 1) / SIDE : 0; }
+  int startOf(int tile) { return origin + tile * SIDE; }
+
+  Area areaOf(int operand) {
+    const bool turned = TURNS != 0 && ROLE == kForward;
+    const int keySlots = Area(0, SIDE, KEY_WIDTH, false).end();
+    const int slots = Area(keySlots, SIDE, VALUE_WIDTH, turned).end();
+    return Area(buffer * slots + operand * keySlots, SIDE, widthOf(operand), turned && operand == 1);
+  }
+
+  int coverOf(int mask, int tile) {
+    if (maskType(mask) < 0) return kClear;
+    const uint stride = uint(byKey() ? args.views[kCover + mask].row_stride
+                                     : args.views[kCover + mask].col_stride);
+    return *(int*)(covers[mask] + 4 * tile * stride);
+  }
+
+  int visibleFrom(int tile) {
+    while (tile >= lowest && (coverOf(0, tile) == kHidden || coverOf(1, tile) == kHidden)) --tile;
+    return tile;
+  }
+
+  // Starts on a head's tiles [x, y).
+  [mutating] void open(uint newHead, int2 range) {
+    head = newHead;
+    [ForceUnroll] for (int i = 0; i < 2; ++i) {
+      lines[i] = linesOf(!byKey(), i, head, origin, reach.y, 0);
+      covers[i] = 0;
+      if (maskType(i) < 0) continue;
+      Matrix cover = matrixOf(kCover + i, head, 0, 0, kInt32);
+      if (byKey()) cover = cover.transposed();
+      covers[i] = cover.addressOf(uint(block.first) / ROWS, uint(origin) / SIDE);
+    }
+    bits = DropoutBits(uint4(0), 0);
+    if (has(kDropout)) bits = dropoutBits(args.dropout, head);
+    first.aim(areaOf(0), unlimited(lines[0]));
+    second.aim(areaOf(1), unlimited(lines[1]));
+    lowest = range.x;
+    next = visibleFrom(range.y - 1);
+    fetch(true);
+  }
+
+  static Lines unlimited(Lines some) {
+    some.limit = kNoLimit;
+    return some;
+  }
+
+  Lines linesAt(int operand, int tile, bool mayBeShort) {
+    Lines some = lines[operand];
+    some.corner += uint64_t(uint(tile * SIDE)) * some.stride;
+    some.limit.x = mayBeShort ? min(reach.y - startOf(tile), SIDE) : kNoLimit;
+    return some;
+  }
+
+  bool hasNext() { return next >= lowest; }
+
+  [mutating] void fetch(bool mayBeShort) {
+    if (!hasNext()) return;
+    if (FLOW == kStaged) {
+      first.fetch(areaOf(0), linesAt(0, next, mayBeShort));
+      second.fetch(areaOf(1), linesAt(1, next, mayBeShort));
+    }
+    if (byKey()) statistics = statisticsOf(head, startOf(next) + thread % SIDE);
+  }
+
+  uint dropoutKey(bool ofKey, int index) {
+    return ofKey ? bits.columnKey(args.dropout.first_column + index)
+                 : bits.rowKey(args.dropout.first_row + index);
+  }
+
+  // Makes the next tile the current one, and sends for the one after it.
+  [mutating] void advance() {
+    current = next;
+    buffer ^= BUFFERS - 1;
+    if (FLOW != kDirect) {
+      if (BUFFERS == 1) sync();
+      if (FLOW == kStaged) {
+        first.commit(areaOf(0));
+        second.commit(areaOf(1));
+      }
+      if (byKey() && thread < SIDE) streamedStatistics[buffer * SIDE + thread] = statistics;
+      if (has(kDropout) && thread < SIDE)
+        streamedKeys[buffer * SIDE + thread] = dropoutKey(!byKey(), startOf(current) + thread);
+      sync();
+    }
+    next = visibleFrom(current - 1);
+    fetch(false);
+  }
+
+  // These two take a position in the current tile.
+  real4 statisticsAt(int seen) { return streamedStatistics[buffer * SIDE + seen]; }
+  uint keyAt(int seen) {
+    if (FLOW == kDirect) return dropoutKey(!byKey(), startOf(current) + seen);
+    return streamedKeys[buffer * SIDE + seen];
+  }
+
+  // A part of the current tile, from column `col` on.
+  [mutating] Source source(int operand, int part, int col) {
+    Lines some = linesAt(operand, current, true);
+    if (FLOW == kChunked) {
+      some.corner += col * sizeOf(TYPE);
+      some.limit.y -= col;
+      Stage stage;
+      stage.aim(areaOf(operand), unlimited(some));
+      stage.fetch(areaOf(operand), some);
+      sync();
+      stage.commit(areaOf(operand));
+      sync();
+    }
+    return Source(areaOf(operand), part, some);
+  }
+
+  // own * transpose(streamed)
+  [mutating] Scores innerProducts(inout Own own, int operand, int part) {
+    Scores products;
+    products.clear();
+    [loop] for (int col = 0; FLOW == kChunked && col < columnsOf(operand); col += WIDEST) {
+      loadOwn(own, operand, head, col);
+      own.multiply(products, source(operand, part, col), widthOf(operand));
+    }
+    if (FLOW != kChunked) own.multiply(products, source(operand, part, 0), widthOf(operand));
+    return products;
+  }
+
+  // sums += weights * streamed
+  [mutating] void accumulate(inout Sums sums, Scores weights, int operand, int part) {
+    sums.add(weights, source(operand, part, firstColumn()), widthOf(operand));
+  }
+};

@@ -1,0 +1,91 @@
+"""The calls whose shaders `gpu_compile` examines. Run under a driver, it prints them as JSON."""
+
+import importlib
+import itertools
+import json
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+
+import flash_ext
+from flash_ext.linear import Activation, fused_linear
+
+DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+OPTIONS: dict[str, Callable[[Callable[..., torch.Tensor]], dict[str, Any]]] = {
+    "": lambda new: {},
+    "boolean mask": lambda new: {"attn_mask": new(1024, 1024, dtype=torch.bool)},
+    "dropout": lambda new: {"dropout_p": 0.1, "is_causal": True},
+    "all options": lambda new: {
+        "attn_mask": new(16, 1024, 1024).requires_grad_(),
+        "dropout_p": 0.1,
+        "softcap": 30.0,
+        "window": (300, 20),
+        "alibi_slopes": new(16, dtype=torch.float32),
+        "sinks": new(16, dtype=torch.float32).requires_grad_(),
+    },
+}
+
+
+def _attention(dtype: torch.dtype, width: int, option: str, length: int = 1024) -> None:
+    new = partial(torch.empty, dtype=dtype, device="vulkan")
+    x = new(4, 16, length, width).requires_grad_()
+    flash_ext.scaled_dot_product_attention(x, x, x, **OPTIONS[option](new)).backward(x.detach())
+
+
+def _decoding(dtype: torch.dtype, width: int, group: int) -> None:
+    new = partial(torch.empty, dtype=dtype, device="vulkan")
+    query, cache = new(1, 8 * group, 1, width), new(1, 8, 4096, width)
+    for mask in (None, new(4096, dtype=torch.bool)):
+        flash_ext.scaled_dot_product_attention(query, cache, cache, mask, enable_gqa=True)
+
+
+def _linear(dtype: torch.dtype, rows: int, width: int, fused: bool = False) -> None:
+    new = partial(torch.empty, dtype=dtype, device="vulkan", requires_grad=True)
+    x, weight = new(rows, width), new(width, width)
+    residual, rate, activation = (x, 0.1, Activation.GELU) if fused else (None, 0.0, 0)
+    fused_linear(x, weight, new(width), residual, rate, activation).backward(x.detach())
+
+
+def workloads(quick: bool) -> Iterator[tuple[str, Callable[[], None]]]:
+    for dtype in DTYPES[: 2 if quick else 3]:
+        name = str(dtype).removeprefix("torch.")
+        shapes = [(64, ""), (128, ""), (128, "all options")]
+        if not quick:
+            shapes = [*itertools.product((64, 128), OPTIONS)]
+            shapes += itertools.product((16, 40, 80, 96), ("", "all options"))
+        for width, option in shapes:
+            label = f"attention, {name}, head {width}, {option}".removesuffix(", ")
+            yield label, partial(_attention, dtype, width, option)
+        yield f"linear, {name}", partial(_linear, dtype, 4096, 2048)
+        yield f"decoding, {name}, head 128, 4 to a group", partial(_decoding, dtype, 128, 4)
+        yield f"linear, {name}, 1 row", partial(_linear, dtype, 1, 2048)
+        if quick:
+            continue
+        yield f"attention, {name}, head 128, 24 tokens", partial(_attention, dtype, 128, "", 24)
+        for width, group in ((64, 1), (128, 8)):
+            label = f"decoding, {name}, head {width}, {group} to a group"
+            yield label, partial(_decoding, dtype, width, group)
+        yield f"linear, {name}, GELU and dropout", partial(_linear, dtype, 4096, 2048, True)
+        yield f"linear, {name}, 8 rows", partial(_linear, dtype, 8, 2048)
+        yield f"linear, {name}, 200 wide", partial(_linear, dtype, 4096, 200)
+
+
+def main() -> None:
+    native = importlib.import_module("flash_ext.vulkan.extension")._vulkan
+    labels = [""] * len(native.compiled_shaders(0))
+    for label, run in workloads("--quick" in sys.argv):
+        run()
+        labels += [label] * (len(native.compiled_shaders(0)) - len(labels))
+    fields = ("name", "flavour", "tiling", "statistics", "spills", "launches")
+    shaders = [
+        {"workload": label, **{field: getattr(shader, field) for field in fields}}
+        for label, shader in zip(labels, native.compiled_shaders(0), strict=True)
+    ]
+    print(json.dumps(shaders))
+
+
+if __name__ == "__main__":
+    main()
