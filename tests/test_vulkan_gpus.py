@@ -84,7 +84,8 @@ def test_small_gpus_get_short_submissions():
         ({"VGPRs": 256, "Spilled VGPRs": 0, "Scratch size": 0, "LDS size": 9}, False),
         ({"Spilled SGPRs": 2}, True),
         ({"Scratch Memory Size": 64}, True),
-        ({"Register Count": 255, "Local Memory Size": 16}, True),
+        ({"Register Count": 255, "Local Memory Size": 2**36 + 16}, True),
+        ({"Register Count": 128, "Local Memory Size": 2**36}, False),
         ({"Spills to reg": 60, "Spills to memory": 0, "SLM size": 0}, False),
         ({"SLM size": 48}, True),
     ],
@@ -159,7 +160,8 @@ def test_the_transposed_layout_through_shared_memory(matrix_limits):
 def test_a_shape_that_spills_gives_way_to_a_smaller_one():
     run_python("""
         import torch
-        from test_vulkan_gpus import *
+        from flash_ext.vulkan.extension import _vulkan
+        from test_vulkan_gpus import GPU, check, impersonating, operands
         with impersonating("AMD RDNA 2"):
             _vulkan.simulate_spills(1)
             check(GPU, *(t.detach() for t in operands((64,), 130, 70, 32)))

@@ -45,11 +45,16 @@ def test_a_training_step_is_synchronised():
     assert "Validation Error" not in found, found
 
 
-# These checks run inside the shaders, and so see buffer addresses and shared memory.
-IN_SHADERS = {"VK_LAYER_GPUAV_ENABLE": "1", "VK_LAYER_VALIDATE_CORE": "0"}
+# These checks run inside the shaders, and so see buffer addresses. Robustness replaces those of the
+# uniform buffers, which crash lavapipe.
+IN_SHADERS = {
+    "VK_LAYER_GPUAV_ENABLE": "1",
+    "VK_LAYER_GPUAV_FORCE_ON_ROBUSTNESS": "1",
+    "VK_LAYER_VALIDATE_CORE": "0",
+}
 
 
-def test_a_gpu_s_shapes_stay_in_bounds_and_do_not_race():
+def test_a_gpu_s_shapes_stay_in_bounds():
     code = """
         import torch
         from test_vulkan_gpus import exercise, impersonating
@@ -63,11 +68,7 @@ def test_a_gpu_s_shapes_stay_in_bounds_and_do_not_race():
 def test_the_checks_inside_shaders_can_fail():
     code = """
         import torch, flash_ext.vulkan
-        from flash_ext.vulkan.extension import _vulkan
-        from backends import device_limits
-        limits = device_limits()
-        limits.layout = _vulkan.MatrixLayout(limits.subgroup, 4, 1, False, 2)  # past the fragment
-        _vulkan.set_limits(0, limits)
-        _vulkan.working_layout(0)
+        x = torch.empty(1 << 23, device="vulkan")  # which fills its buffer
+        torch.ops.aten._reshape_alias(x[-4:], (2, 4), (4, 1)).neg().cpu()
     """
-    assert "Validation Error" in validate(code, **IN_SHADERS)
+    assert "Validation Error" in validate(code, VK_LAYER_GPUAV_SAFE_MODE="1", **IN_SHADERS)

@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <cmath>
 #include <cstring>
 #include <fstream>
 #include <sstream>
@@ -49,7 +50,7 @@ std::vector<std::uint32_t> with_modes_of(const Limits& limits, const std::string
 
 }  // namespace
 
-// No two drivers use the same names.
+// No two drivers use the same names. NVIDIA's also sets a flag above a count's 32 bits.
 double spills_in(const std::map<std::string, double>& statistics) {
   double total = 0;
   for (const auto& [given, value] : statistics) {
@@ -57,7 +58,7 @@ double spills_in(const std::map<std::string, double>& statistics) {
     for (char& letter : name) letter = std::tolower(static_cast<unsigned char>(letter));
     if (name.ends_with("to reg")) continue;  // from one kind of register to another
     for (const char* sign : {"spill", "scratch", "local memory size", "slm size", "stp count"})
-      total += name.find(sign) != std::string::npos ? value : 0;
+      total += name.find(sign) != std::string::npos ? std::fmod(value, 0x1p32) : 0;
   }
   return total;
 }

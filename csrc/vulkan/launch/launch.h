@@ -111,6 +111,7 @@ void matmul(Device& device, const BatchedMatmul& job, const Epilogue& then = {})
 void epilogue(Device& device, const Epilogue& job);
 
 // The first of the layouts that the device's vendor suggests which its driver really has.
+// It also takes the matrix units from a type that the driver does not round to the nearest.
 std::optional<MatrixLayout> working_layout(Device& device);
 
 void attention_forward(Device& device, const Problem& problem);

@@ -5,9 +5,9 @@
 namespace flash::vulkan {
 namespace {
 
-bool driver_has(Device& device, MatrixLayout layout, DType dtype) {
+int faults_of(Device& device, MatrixLayout layout, DType dtype) {
   const auto shape = device.limits().matrix_for(dtype);
-  if (!shape) return true;
+  if (!shape) return 0;
   Tiling t;
   t.type = int(dtype);
   t.threads = t.subgroup = device.limits().subgroup;
@@ -22,16 +22,28 @@ bool driver_has(Device& device, MatrixLayout layout, DType dtype) {
   args.partials = launch.writes(flag.data());
   args.alpha = number(Compute::kFloat32, 1);  // which keeps the compiler from doing the rounding
   launch.run(t.shader("layout_check"), args, 1, 1);
-  int failed = 0;
-  device.download(&failed, flag.data(), sizeof failed);
-  return !failed;
+  int faults = 0;
+  device.download(&faults, flag.data(), sizeof faults);
+  return faults;
 }
 
 }  // namespace
 
 std::optional<MatrixLayout> working_layout(Device& device) {
-  for (const MatrixLayout layout : layouts_to_try(device.limits())) {
-    if (driver_has(device, layout, DType::kFloat16) && driver_has(device, layout, DType::kBFloat16))
+  Limits limits = device.limits();
+  const std::vector<MatrixLayout> layouts = layouts_to_try(limits);
+  for (const auto& [dtype, shape] : {std::pair(DType::kFloat16, &limits.float16_matrix),
+                                     std::pair(DType::kBFloat16, &limits.bfloat16_matrix)}) {
+    if (!*shape) continue;
+    // Any layout will do to try the rounding, which matmul relies on too.
+    const MatrixLayout any{std::min((*shape)->n, limits.subgroup), 1, 1, false, gpu::kInPlace};
+    if (faults_of(device, layouts.empty() ? any : layouts[0], dtype) & gpu::kWrongRounding) {
+      shape->reset();
+      device.set_limits(limits);
+    }
+  }
+  for (const MatrixLayout layout : layouts) {
+    if (!(faults_of(device, layout, DType::kFloat16) | faults_of(device, layout, DType::kBFloat16)))
       return layout;
   }
   return std::nullopt;

@@ -11,6 +11,12 @@ uint memberHead(int member) {
   return byKey() ? headOf(kTarget + (ROLE == kValueGradient ? 1 : 0), owner, member) : owner;
 }
 
+void loadBoth(inout Own first, inout Own second, uint head) {
+  if (FLOW == kChunked) return;
+  loadOwn(first, 0, head);
+  if (ROLE != kValueGradient) loadOwn(second, 1, head);
+}
+
 // Turns capped scores into the weights P that multiplied V, and `grads` from dP into the gradient
 // of the scores. That is before the cap, or for a mask after it.
 void softmaxGradient(inout Scores weights, inout Scores grads, inout real totals[MY_ROWS],
@@ -65,7 +71,8 @@ void addMaskGradient(Scores sums, real totals[MY_ROWS], uint head) {
   EACH(r, MY_ROWS) {
     const int key = block.first + myRow(r);
     const real total = rowSum(totals[r]);
-    if (!hasOneTile() && leadsRow() && key < args.keys) target.set(0, key, target.get(0, key) + total);
+    if (!hasOneTile() && leadsRow() && key < args.keys)
+      target.set(0, key, target.get(0, key) + total);
     EACH(c, MY_SEEN) {
       const int query = slice * SIDE + mySeen(c);
       if (hasOneTile() && query < args.queries && key < args.keys)
@@ -101,6 +108,7 @@ void main(uint3 id : SV_GroupID) {
   }
 
   Own own, ownSecond;
+  if (ROLE != kMaskGradient) loadBoth(own, ownSecond, firstHead);
   Sums grad, valueGrad;
   Scores maskGrad;
   grad.clear();
@@ -116,14 +124,13 @@ void main(uint3 id : SV_GroupID) {
   // The steps go through the tiles of each head that shares the target.
   const int2 steps = stepsOf(split, args.members * tiles);
   for (int step = steps.x; step < steps.y;) {
-    const int member = byKey() ? uint(step) / tiles : 0, done = member * tiles;
+    const int member = byKey() ? uint(step) / max(tiles, 1) : 0, done = member * tiles;
     const int end = byKey() ? min(steps.y, done + tiles) : steps.y;
     stream.open(memberHead(member), int2(step, end) - done + firstTile);
     step = end;
     Head head;
     head.start(stream);
-    if (FLOW != kChunked) loadOwn(own, 0, stream.head);
-    if (FLOW != kChunked && ROLE != kValueGradient) loadOwn(ownSecond, 1, stream.head);
+    if (ROLE == kMaskGradient) loadBoth(own, ownSecond, stream.head);  // each head has its keys
 
     while (stream.hasNext()) {
       stream.advance();

@@ -97,7 +97,8 @@ void main(uint3 id : SV_GroupID) {
         tile.addBias(scores, head);
         softmax.add(scores, out);
         if (has(kDropout)) {
-          EACH_SCORE(r, c) SCORE(scores, r, c) = head.keeps(keys, part, r, c) ? SCORE(scores, r, c) : 0;
+          EACH_SCORE(r, c)
+            SCORE(scores, r, c) = head.keeps(keys, part, r, c) ? SCORE(scores, r, c) : 0;
         }
         keys.accumulate(out, scores, 1, part);
       }

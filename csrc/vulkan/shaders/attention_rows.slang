@@ -50,7 +50,8 @@ void prepareBackward(uint head, int row, bool isRow) {
   const Matrix grad = matrixOf(kResultGrad, head, args.queries, args.value_width, TYPE, true);
   const Result result = Result(head, args.queries, int2(0));
   real delta = 0;
-  for (int col = 4 * (thread % args.column_lanes); col < args.value_width; col += 4 * args.column_lanes)
+  const int firstColumn = 4 * (thread % args.column_lanes);
+  for (int col = firstColumn; col < args.value_width; col += 4 * args.column_lanes)
     delta += dot(result.read(row, col), grad.quad(row, col));
   delta = combineLanes(kSum, delta, thread, args.column_lanes, 1);
   if (!isRow || thread % args.column_lanes != 0) return;

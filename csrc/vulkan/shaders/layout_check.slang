@@ -1,5 +1,5 @@
-// Tries a layout of the fragments on the driver, with the code that attention would use. It sets
-// the flag that its argument points to if anything is not as the layout says.
+// Tries a layout of the fragments on the driver, with the code that attention would use. It also
+// tries the conversion to halves, and sets a bit for each fault in the word that it is given.
 #include "tiled_interface.h"
 
 ConstantBuffer<MatmulArgs> args;
@@ -12,7 +12,7 @@ static const int FRAGMENTS = 1;
 
 // Small whole numbers, whose products and sums are exact in both types.
 float ownValue(int row, int depth) { return row * K + depth - 128; }
-float streamedValue(int line, int depth) { return (line * 7 + depth * depth * 3 + line * depth) % 31; }
+float streamedValue(int line, int depth) { return (line * (7 + depth) + depth * depth * 3) % 31; }
 
 // Ties go to the even neighbour, and anything above a tie goes up.
 bool roundsToNearest() {
@@ -32,7 +32,8 @@ void main() {
     uint4 piece;
     [ForceUnroll] for (int i = 0; i < 4; ++i) {
       const int depth = first + 2 * i;
-      piece[i] = encodePair(float2(streamedValue(line, depth), streamedValue(line, depth + 1)), TYPE);
+      const float2 values = {streamedValue(line, depth), streamedValue(line, depth + 1)};
+      piece[i] = encodePair(values, TYPE);
     }
     tiles[line * area.stride() + first / 8] = piece;
   }
@@ -49,7 +50,7 @@ void main() {
   streamed.loadStreamed(area, true, 0, 0);
   const Sum product = own.timesPlus(streamed, Sum(0.0f));
 
-  bool isRight = Sum.GetLength() == ELEMENTS && roundsToNearest();
+  bool isRight = Sum.GetLength() == ELEMENTS;
   EACH(element, ELEMENTS) {
     const int2 at = indicesOf(element);
     float expected = 0;
@@ -57,5 +58,7 @@ void main() {
       expected += ownValue(ownAt(at.x, lane), depth) * streamedValue(seenAt(at.y, lane), depth);
     isRight = isRight && product[element] == expected;
   }
-  if (!isRight) *(int*)args.partials = 1;
+  const int faults = (WaveActiveAllTrue(isRight) ? 0 : kWrongLayout) |
+                     (roundsToNearest() ? 0 : kWrongRounding);
+  if (lane == 0) *(int*)args.partials = faults;
 }

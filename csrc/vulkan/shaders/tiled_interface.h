@@ -125,6 +125,8 @@ static const int kDirect = 2;   // for a few queries, each thread loads what it 
 // HANDOVER: how a matrix of sums becomes the next product's factor.
 static const int kInPlace = 0, kSwapHalves = 1, kThroughShared = 2;
 
+static const int kWrongLayout = 1, kWrongRounding = 2;  // what layout_check.slang can find
+
 static const int kSoftcap = 8, kAlibi = 16, kSinkGradient = 64;
 static const int kRagged = 32;      // a width is less than its padded one
 static const int kFrugal = 128;     // spends instructions to save registers

@@ -6,7 +6,7 @@
 namespace flash::vulkan {
 namespace {
 
-constexpr int kMostRows = 256;
+constexpr int kMostRows = 256, kJoint = gpu::kKeyGradient | gpu::kValueGradient;
 
 bool has(const Tiling& t, int options) { return t.options & options; }
 bool computes(const Tiling& t, int gradients) { return t.role & gradients; }
@@ -29,18 +29,19 @@ int registers_of(const Tiling& t) {
   const int resident = t.team_rows * (own_width * own_words / 2 + sum_width) / t.team;
 
   const int score_sets = (forward || t.role == gpu::kValueGradient ? 1 : 2) +
-                         (t.role == gpu::kMaskGradient) + (!forward && has(t, gpu::kSoftcap)) +
-                         (is_masked(t) || has(t, gpu::kAlibi));
-  const int scores = t.team_rows * t.part / span(t) * score_sets;
+                         (t.role == gpu::kMaskGradient) + (!forward && has(t, gpu::kSoftcap));
+  const int each = t.team_rows * t.part / span(t);
+  const int scores = each * score_sets + each * (3 * is_masked(t) + has(t, gpu::kAlibi)) / 2;
   const int my_rows = !t.uses_matrices()
                           ? t.team_rows
                           : t.team_rows / (t.transposed ? t.n_lanes : t.subgroup / t.n_lanes);
   const int per_row = 4 + (t.uses_matrices() ? 0 : std::bit_width(unsigned(t.team))) +
                       has(t, gpu::kDropout) + 2 * is_masked(t);
-  const int in_flight = t.flow == gpu::kDirect ? 32 : (forward ? 10 : 11) * t.pieces;
-  const int factors = t.uses_matrices() ? 12 * factor_words : 8;
+  const int in_flight = t.flow == gpu::kDirect ? 32 : (t.role == kJoint ? 11 : 10) * t.pieces;
+  const int factors =
+      t.uses_matrices() ? (6 + 6 * t.team_rows / fragment_rows(t)) * factor_words : 8;
   return t.words() * (resident + scores + my_rows * per_row + in_flight + factors) +
-         (forward ? 0 : 12);
+         (forward ? 0 : 12) + 4 * has(t, gpu::kRagged);
 }
 
 int shared_bytes_of(const Tiling& t) {
@@ -99,7 +100,8 @@ std::optional<Tiling> best_shape(const Limits& limits, const Tiling& wanted, int
             const bool fits =
                 shape.rows <= kMostRows && !(unrolls_little && shape.part > least_part) &&
                 shape.side <= shape.threads && shared_bytes_of(shape) <= limits.shared_bytes &&
-                100 * registers_of(shape) <= percent * budget_of(limits, t).registers;
+                (unrolls_little ||
+                 100 * registers_of(shape) <= percent * budget_of(limits, t).registers);
             if (fits && (!best || merit(shape) > merit(*best))) best = shape;
           }
   return best;
@@ -149,7 +151,7 @@ Tiling dealt(const Limits& limits, Tiling t, Index key_width, Index value_width)
 std::vector<Shader> candidates(const Limits& limits, const Tiling& wanted, bool is_direct) {
   const bool forward = wanted.role == gpu::kForward;
   const std::string_view name = forward ? "attention_forward" : "attention_backward";
-  const bool is_joint = wanted.role == (gpu::kKeyGradient | gpu::kValueGradient);
+  const bool is_joint = wanted.role == kJoint;
   std::vector<Shader> list;
   const auto add = [&](const Tiling& t) {
     add_step_downs(list, name, [&](int percent) {
@@ -218,13 +220,13 @@ std::optional<Shader> attention_shader(Device& device, const AttentionDemand& de
     t.rows = is_direct ? (t.rows == 1 ? 1 : 4) : 32;
     t.side = 16;
     // Each emulated matrix product takes a tenth of a second to compile.
-    if (t.uses_matrices() && t.options == gpu::kAnyOptions && t.key_width > 32)
-      t = in_chunks(t, 32);
+    const int widest = t.role == gpu::kForward ? 128 : 32;
+    if (t.uses_matrices() && t.key_width > widest) t = in_chunks(t, 32);
   }
 
   const auto [shader, spills] = device.choose(t.shader(is_direct ? "direct" : "attention"),
                                               [&] { return candidates(limits, t, is_direct); });
-  const bool is_joint = demand.role == (gpu::kKeyGradient | gpu::kValueGradient);
+  const bool is_joint = demand.role == kJoint;
   return is_joint && spills ? std::nullopt : shader;
 }
 

@@ -76,6 +76,7 @@ struct Stream {
   uint head;
   int lowest, current, next, buffer;
   uint64_t covers[2];
+  int2 currentCovers, nextCovers;  // what each mask does to those tiles
   Lines lines[2];
   Stage first, second;
   real4 statistics;
@@ -95,7 +96,8 @@ struct Stream {
     const bool turned = TURNS != 0 && ROLE == kForward;
     const int keySlots = Area(0, SIDE, KEY_WIDTH, false).end();
     const int slots = Area(keySlots, SIDE, VALUE_WIDTH, turned).end();
-    return Area(buffer * slots + operand * keySlots, SIDE, widthOf(operand), turned && operand == 1);
+    const int start = buffer * slots + operand * keySlots;
+    return Area(start, SIDE, widthOf(operand), turned && operand == 1);
   }
 
   int coverOf(int mask, int tile) {
@@ -105,9 +107,16 @@ struct Stream {
     return *(int*)(covers[mask] + 4 * tile * stride);
   }
 
-  int visibleFrom(int tile) {
-    while (tile >= lowest && (coverOf(0, tile) == kHidden || coverOf(1, tile) == kHidden)) --tile;
-    return tile;
+  // Makes the next tile the highest visible one from `tile` down.
+  [mutating] void seek(int tile) {
+    next = tile;
+    nextCovers = kClear;
+    if (maskType(0) < 0 && maskType(1) < 0) return;
+    ++next;
+    do {
+      nextCovers = kClear;
+      if (--next >= lowest) nextCovers = int2(coverOf(0, next), coverOf(1, next));
+    } while (any(nextCovers == kHidden));
   }
 
   // Starts on a head's tiles [x, y).
@@ -126,7 +135,7 @@ struct Stream {
     first.aim(areaOf(0), unlimited(lines[0]));
     second.aim(areaOf(1), unlimited(lines[1]));
     lowest = range.x;
-    next = visibleFrom(range.y - 1);
+    seek(range.y - 1);
     fetch(true);
   }
 
@@ -161,6 +170,7 @@ struct Stream {
   // Makes the next tile the current one, and sends for the one after it.
   [mutating] void advance() {
     current = next;
+    currentCovers = nextCovers;
     buffer ^= BUFFERS - 1;
     if (FLOW != kDirect) {
       if (BUFFERS == 1) sync();
@@ -173,7 +183,7 @@ struct Stream {
         streamedKeys[buffer * SIDE + thread] = dropoutKey(!byKey(), startOf(current) + thread);
       sync();
     }
-    next = visibleFrom(current - 1);
+    seek(current - 1);
     fetch(false);
   }
 

@@ -27,9 +27,9 @@ int slotOf(Area area, uint line, uint quad) {
 }
 
 real4 myQuad(Lines from, int line, int q) {
-  const int col = myColumn(q - q % N_RUN), last = from.limit.y - 4 * N_RUN;
+  const int col = myColumn(q - q % N_RUN), last = max(from.limit.y - 4 * N_RUN, 0);
   const uint64_t address =
-      from.corner + from.offsetOf(min(line, from.limit.x - 1), has(kRagged) ? min(col, max(last, 0)) : col);
+      from.corner + from.offsetOf(min(line, from.limit.x - 1), has(kRagged) ? min(col, last) : col);
   Piece piece;
 #ifndef FLOAT64
   if (PIECE > 4 * N_RUN) piece = loadAligned<8>((uint2*)address).xyxy;

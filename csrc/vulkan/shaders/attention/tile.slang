@@ -35,7 +35,7 @@ struct Tile {
   __init(inout Stream stream, int part) {
     start = stream.startOf(stream.current) + part;
     [ForceUnroll] for (int m = 0; m < 2; ++m)
-      isMixed[m] = stream.coverOf(m, stream.current) == kMixed;
+      isMixed[m] = maskType(m) >= 0 && stream.currentCovers[m] == kMixed;
   }
 
   // No subgroup may pass over a barrier. On lavapipe that goes even for a subgroup's own.
@@ -53,8 +53,8 @@ struct Tile {
   }
 
   bool crossesEdge() {
-    const int first = block.first + teamRow();
-    const int one = ahead(first, start + PART - 1), other = ahead(first + subgroupRows() - 1, start);
+    const int first = block.first + teamRow(), last = first + subgroupRows() - 1;
+    const int one = ahead(first, start + PART - 1), other = ahead(last, start);
     return start + PART > streamedEnd() || min(one, other) < -args.left ||
            max(one, other) > args.right;
   }

@@ -1,5 +1,6 @@
-// Arithmetic and elementary functions of `real`, where Vulkan's own are missing or too loose. It has
-// none for doubles, its division may err by 2.5 units, and its tanh and log lose digits near 0 and 1.
+// Arithmetic and elementary functions of `real`, where Vulkan's own are missing or too loose. It
+// has none for doubles, its division may err by 2.5 units, and its tanh and log lose digits near
+// their zeros.
 #pragma once
 
 #include "common.slang"
