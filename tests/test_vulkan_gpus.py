@@ -13,6 +13,7 @@ from flash_ext.vulkan.extension import _vulkan
 GPU = torch.device("vulkan:0")
 AMD, NVIDIA, INTEL, APPLE = 0x1002, 0x10DE, 0x8086, 0x106B
 IN_PLACE, SWAP_HALVES, THROUGH_SHARED = range(3)
+CHUNKED, DIRECT = 1, 2
 Chip = _vulkan.Chip
 
 CHIPS = {
@@ -111,6 +112,15 @@ def test_a_gpu_s_shapes_and_splits(name, dtype, width):
     tiled = [shader.tiling for shader in ran if shader.name.endswith(("ward", "matmul"))]
     assert all(tiling["options"] >= 0 for tiling in tiled), "options are constants on a GPU"
     assert any(tiling["options"] & 2 for tiling in tiled), "some sum is split"
+
+
+@pytest.mark.vulkan
+@pytest.mark.parametrize(("width", "flow"), [(64, DIRECT), (576, CHUNKED)])
+def test_decoding_halves_with_few_registers(width, flow):
+    q, k, v = (t.detach() for t in operands((2,), 2, 90, width, dtype=torch.bfloat16))
+    with impersonating("Intel Alchemist"), launched_shaders() as ran:
+        check(GPU, q, k, v)
+    assert [s.tiling["flow"] for s in ran if s.name == "attention_forward"] == [flow]
 
 
 @pytest.mark.vulkan

@@ -37,7 +37,8 @@ int registers_of(const Tiling& t) {
                           : t.team_rows / (t.transposed ? t.n_lanes : t.subgroup / t.n_lanes);
   const int per_row = 4 + (t.uses_matrices() ? 0 : std::bit_width(unsigned(t.team))) +
                       has(t, gpu::kDropout) + 2 * is_masked(t);
-  const int in_flight = t.flow == gpu::kDirect ? 32 : (t.role == kJoint ? 11 : 10) * t.pieces;
+  const int loads = has(t, gpu::kFrugal) ? 16 : 32;
+  const int in_flight = t.flow == gpu::kDirect ? loads : (t.role == kJoint ? 11 : 10) * t.pieces;
   const int factors =
       t.uses_matrices() ? (6 + 6 * t.team_rows / fragment_rows(t)) * factor_words : 8;
   return t.words() * (resident + scores + my_rows * per_row + in_flight + factors) +
@@ -85,13 +86,11 @@ std::optional<Tiling> best_shape(const Limits& limits, const Tiling& wanted, int
   const int least_rows = matrices ? fragment_rows(wanted) : 1;
   const int least_part = matrices ? wanted.k : std::max(wanted.team, 4);
   const bool unrolls_little = matrices && limits.few_shapes;
+  const int most_rows = !matrices ? 8 : least_rows * (unrolls_little ? 1 : 2);
   const bool has_parts = wanted.flow == gpu::kStaged && wanted.role != gpu::kMaskGradient;
   std::optional<Tiling> best;
   Tiling t = wanted;
-  for (t.team_rows = least_rows; t.team_rows <= least_rows * (unrolls_little ? 1
-                                                              : matrices     ? 2
-                                                                             : 8);
-       t.team_rows *= 2)
+  for (t.team_rows = least_rows; t.team_rows <= most_rows; t.team_rows *= 2)
     for (t.threads = t.subgroup; t.threads <= std::min(limits.max_threads, 256); t.threads *= 2)
       for (t.side = least_part; t.side <= std::max(wanted.side, least_part); t.side *= 2)
         for (t.part = has_parts ? least_part : t.side; t.part <= t.side; t.part *= 2)

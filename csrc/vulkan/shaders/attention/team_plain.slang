@@ -18,12 +18,13 @@ int mySeen(int c) { return c * SPAN + lane % SPAN; }
 int2 rowSharers() { return int2(1, SPAN); }
 
 // A member takes N_RUN quads in a row, which makes whole pieces of halves if that is 2.
-int myColumn(int q) { return 4 * dealt(q, member(), TEAM, N_RUN); }
+int myQuadAt(int q) { return dealt(q, member(), TEAM, N_RUN); }
+int myColumn(int q) { return 4 * myQuadAt(q); }
 
 // A member's i-th streamed row of a run is row i ^ member. Then partners in the tree want each
 // other's sums under the same index, and need not choose.
 int slotOf(Area area, uint line, uint quad) {
-  return area.start + (line ^ quad % TEAM) * (area.width / 4) + quad;
+  return area.start + (line ^ quad / N_RUN % TEAM) * (area.width / 4) + quad;
 }
 
 real4 myQuad(Lines from, int line, int q) {
@@ -42,7 +43,7 @@ real4 myQuad(Lines from, int line, int q) {
 real4 streamedQuad(Source source, int c, int i, int q) {
   if (FLOW == kDirect) return myQuad(source.lines, mySeen(c) - member() + i, q);
   const int line = source.first + c * TEAM + i;
-  return tiles[source.area.start + line * (source.area.width / 4) + q * TEAM + member()];
+  return tiles[source.area.start + line * (source.area.width / 4) + myQuadAt(q)];
 }
 
 struct Own {
