@@ -124,6 +124,15 @@ def test_decoding_halves_with_few_registers(width, flow):
 
 
 @pytest.mark.vulkan
+def test_shared_memory_that_is_no_power_of_two():
+    """NVIDIA's GPUs have 48 KiB, and half of that limits a team on lavapipe in the same way."""
+    limits = device_limits()
+    limits.shared_bytes = 24576
+    with use_limits(limits):
+        check(GPU, *operands((), 40, 50, 128, dtype=torch.float64))
+
+
+@pytest.mark.vulkan
 @pytest.mark.parametrize("bits", [128, 512])
 def test_other_subgroup_sizes(bits):
     if device_limits().kind != _vulkan.DeviceKind.software:

@@ -31,7 +31,8 @@ struct Tiling {
 };
 
 inline int power_of_two(Index at_least, Index least, Index most) {
-  return std::clamp<Index>(std::bit_ceil<std::uint64_t>(at_least), least, most);
+  const Index wanted = std::bit_ceil<std::uint64_t>(at_least);
+  return std::bit_floor<std::uint64_t>(std::clamp(wanted, least, most));
 }
 
 // The best shape within the budget of registers, and then smaller ones for a compiler that spills
