@@ -3,6 +3,7 @@
 import importlib
 import itertools
 import json
+import os
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -84,7 +85,8 @@ def main() -> None:
         {"workload": label, **{field: getattr(shader, field) for field in fields}}
         for label, shader in zip(labels, native.compiled_shaders(0), strict=True)
     ]
-    print(json.dumps(shaders))
+    print(json.dumps(shaders), flush=True)
+    os._exit(0)  # nothing ran, so there is nothing to wait for or to save
 
 
 if __name__ == "__main__":

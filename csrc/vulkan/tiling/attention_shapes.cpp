@@ -164,9 +164,12 @@ std::vector<Shader> candidates(const Limits& limits, const Tiling& wanted, bool 
     compact.options |= gpu::kFrugal;
     add(compact);
   }
-  // Matrix units sum in the same order whatever the chunks, so a pass can choose its own.
+  // One chunk fetches nothing ahead, and sums in the same order. Matrix units do so in any number.
+  const int widest = std::max(wanted.key_width, wanted.value_width);
+  if (!wanted.uses_matrices() && !is_direct && wanted.flow == gpu::kStaged)
+    add(in_chunks(wanted, widest));
   for (int width = 128; wanted.uses_matrices() && width >= 16; width /= 2) {
-    if (width < std::max(wanted.key_width, wanted.value_width)) add(in_chunks(wanted, width));
+    if (width < widest) add(in_chunks(wanted, width));
   }
   // Where nothing fits the budget, the smallest shape has to spill.
   for (int percent = 110; list.empty() && percent < 2000; percent += 10) {
