@@ -16,7 +16,7 @@ int fragment_rows(const Tiling& t) { return t.transposed ? t.n : t.m; }
 // The threads that share a team's rows.
 int span(const Tiling& t) { return t.flow == gpu::kDirect ? t.subgroup : t.team; }
 
-// An estimate, fitted to what the compilers of NVIDIA, AMD and Apple report.
+// An estimate, fitted to what Mesa's compilers report for AMD's, NVIDIA's and Apple's chips.
 int registers_of(const Tiling& t) {
   const bool forward = t.role == gpu::kForward;
   const int own_width = t.flow == gpu::kChunked || forward || t.role == gpu::kValueGradient
@@ -85,8 +85,8 @@ std::optional<Tiling> best_shape(const Limits& limits, const Tiling& wanted, int
   };
   const int least_rows = matrices ? fragment_rows(wanted) : 1;
   const int least_part = matrices ? wanted.k : std::max(wanted.team, 4);
-  const bool unrolls_little = matrices && limits.few_shapes;
-  const int most_rows = !matrices ? 8 : least_rows * (unrolls_little ? 1 : 2);
+  const bool unrolls_little = limits.few_shapes && (matrices || wanted.options == gpu::kAnyOptions);
+  const int most_rows = least_rows * (unrolls_little ? 1 : matrices ? 2 : 8);
   const bool has_parts = wanted.flow == gpu::kStaged && wanted.role != gpu::kMaskGradient;
   std::optional<Tiling> best;
   Tiling t = wanted;

@@ -31,7 +31,7 @@ Tiling completed(Tiling t) {
   return t;
 }
 
-// An estimate, fitted to what the compilers of NVIDIA, AMD and Apple report.
+// An estimate, fitted to what Mesa's compilers report for AMD's, NVIDIA's and Apple's chips.
 int registers_of(const Tiling& t) {
   const int sums = t.team_rows * t.team_cols / t.team;
   const int in_flight = 5 * ceil_div((t.rows + t.cols) * t.side, t.piece() * t.threads);
