@@ -76,10 +76,19 @@ def test_long_sums_take_several_dispatches(dtype):
     packed = [random(703, 1, 16, dtype=dtype) for _ in range(3)]
     with use_limits(limits):
         check_rounds("forward", lambda: check(GPU, *long_keys, sinks=random(8), return_lse=True))
-        check_rounds("backward", lambda: check(GPU, *long_queries, attn_mask=random(20)))
         check_rounds("forward", lambda: check_varlen(GPU, *packed, **lengths, is_causal=True))
         check_rounds("matmul", lambda: check_product(40, 50, 3000, dtype))
         check_rounds("matvec", lambda: check_product(2, 50, 9000, dtype))
+    limits.work_per_submission = 1e8
+    with use_limits(limits):
+        check_rounds("backward", lambda: check(GPU, *long_queries, attn_mask=random(20)))
+
+
+@on_vulkan
+@pytest.mark.parametrize("seed", range(3))
+def test_a_key_s_bias_sums_many_queries_accurately(seed):
+    torch.manual_seed(seed)
+    check(GPU, random(3, 3000, 16), *operands((1,), 0, 20, 16)[1:], attn_mask=random(20))
 
 
 @on_vulkan

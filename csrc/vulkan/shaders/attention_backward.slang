@@ -17,9 +17,24 @@ void loadBoth(inout Own first, inout Own second, uint head) {
   if (ROLE != kValueGradient) loadOwn(second, 1, head);
 }
 
+// A thread's part of each row's sum of dS. A mask's can have a term from every query of every head,
+// so it carries along what rounding has dropped.
+struct Totals {
+  real sums[MY_ROWS], excess[MY_ROWS];
+
+  [mutating] void clear() { EACH(r, MY_ROWS) sums[r] = excess[r] = 0; }
+
+  [mutating] void add(int r, real value) {
+    const real term = ROLE == kMaskGradient ? strictDifference(value, excess[r]) : value;
+    const real sum = strictDifference(sums[r], -term);
+    excess[r] = strictDifference(strictDifference(sum, sums[r]), term);
+    sums[r] = sum;
+  }
+};
+
 // Turns capped scores into the weights P that multiplied V, and `grads` from dP into the gradient
 // of the scores. That is before the cap, or for a mask after it.
-void softmaxGradient(inout Scores weights, inout Scores grads, inout real totals[MY_ROWS],
+void softmaxGradient(inout Scores weights, inout Scores grads, inout Totals totals,
                      real4 ownStatistics[MY_ROWS], Tile tile, Head head, inout Stream stream,
                      int part) {
   const Scores capped = weights;
@@ -32,7 +47,7 @@ void softmaxGradient(inout Scores weights, inout Scores grads, inout real totals
     const bool hidden = score == -INFINITY, kept = !has(kDropout) || head.keeps(stream, part, r, c);
     real grad = weight * ((kept ? SCORE(grads, r, c) : 0) * row.z - row.w);
     grad = hidden ? 0 : grad;
-    totals[r] += grad;
+    totals.add(r, grad);
     if (has(kSoftcap) && ROLE != kMaskGradient) {
       const real ratio = SCORE(capped, r, c) * inverseCap;
       grad *= 1 - ratio * ratio;
@@ -66,11 +81,11 @@ struct Gradient : IWriter {
 bool hasOneTile() { return ROLE == kMaskGradient && args.views[kTarget].row_stride != 0; }
 
 // Adds to a mask's gradient, which starts at zero.
-void addMaskGradient(Scores sums, real totals[MY_ROWS], uint head) {
+void addMaskGradient(Scores sums, Totals totals, uint head) {
   const Matrix target = matrixOf(kTarget, head, 0, 0, kReal);
   EACH(r, MY_ROWS) {
     const int key = block.first + myRow(r);
-    const real total = rowSum(totals[r]);
+    const real total = rowSum(totals.sums[r]);
     if (!hasOneTile() && leadsRow() && key < args.keys)
       target.set(0, key, target.get(0, key) + total);
     EACH(c, MY_SEEN) {
@@ -82,11 +97,11 @@ void addMaskGradient(Scores sums, real totals[MY_ROWS], uint head) {
 }
 
 // See csrc/cpu/bias_gradient.h.
-void correctSinkGradient(real totals[MY_ROWS], real4 statistics[MY_ROWS]) {
+void correctSinkGradient(Totals totals, real4 statistics[MY_ROWS]) {
   const Matrix target = perQuery(kTarget + 1, owner), sinks = perQuery(kSinkView, owner);
   EACH(r, MY_ROWS) {
     const int row = block.first + myRow(r);
-    const real total = rowSum(totals[r]);
+    const real total = rowSum(totals.sums[r]);
     if (row < block.query_end && leadsRow()) {
       const real weight = sinkWeight(sinks, row, statistics[r].x, statistics[r].y);
       target.set(row, 0, target.get(row, 0) - weight * total);
@@ -114,12 +129,11 @@ void main(uint3 id : SV_GroupID) {
   grad.clear();
   valueGrad.clear();
   maskGrad.clear();
-  real totals[MY_ROWS];
+  Totals totals;
+  totals.clear();
   real4 ownStatistics[MY_ROWS];
-  EACH(r, MY_ROWS) {
-    totals[r] = 0;
+  EACH(r, MY_ROWS)
     ownStatistics[r] = byKey() ? real4(0) : statisticsOf(owner, block.first + myRow(r));
-  }
 
   // The steps go through the tiles of each head that shares the target.
   const int2 steps = stepsOf(split, args.members * tiles);
