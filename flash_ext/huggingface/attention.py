@@ -1,0 +1,163 @@
+"""The attention function that transformers calls."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from flash_ext import functional, options
+from flash_ext.errors import ArgumentError
+from flash_ext.huggingface import rules
+from flash_ext.huggingface.lazy_mask import LazyMask
+from flash_ext.huggingface.rules import Rule
+
+NAME = "tiled"  # transformers treats a name with "flash" or "sdpa" in it specially
+
+# Arguments by which a model asks for something that we do not do.
+_REFUSED = ("output_attentions", "head_mask", "indices", "block_indices", "block_table")
+
+
+def attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None = None,
+    *,
+    scaling: float | None = None,
+    dropout: float = 0.0,
+    is_causal: bool | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    position_bias: Tensor | None = None,
+    cu_seq_lens_q: Tensor | None = None,
+    cu_seq_lens_k: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """Tensors are `(B, H, tokens, D)`, and the result is `(B, tokens, H, D)`."""
+    config = getattr(module, "config", None)
+    if getattr(config, "output_attentions", False):
+        others.setdefault("output_attentions", True)
+    for name in _REFUSED:
+        if others.get(name) is not None and others[name] is not False:
+            raise ArgumentError(f'attn_implementation="{NAME}" cannot honour {name}: use "eager"')
+
+    if attention_mask is not None:
+        rule = _rule_of(attention_mask, key.shape[2])
+    else:
+        causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
+        window = None if sliding_window is None else (sliding_window - 1, sliding_window - 1)
+        # With no mask, several queries start at the first key: the rest is unused static cache.
+        keys = query.shape[2] if causal and query.shape[2] > 1 else None
+        rule = Rule(None, bool(causal), window, keys)
+    if rule.keys not in (None, key.shape[2]) and (rule.causal or rule.mask is not None):
+        key, value = key[:, :, : rule.keys], value[:, :, : rule.keys]
+        position_bias = None if position_bias is None else position_bias[..., : rule.keys]
+
+    sinks = others.get("s_aux") if others.get("sinks") is None else others["sinks"]
+    scalars = options.scalar_fields(
+        scaling, softcap, dropout, rule.causal, rule.window, "bottom_right", None
+    )
+
+    def dense(operands: list[Tensor], masks: list[Tensor]) -> Tensor:
+        return functional.dense(operands, masks, True, sinks, None, scalars, False)[0]
+
+    operands = [query, key, value]
+    masks = [mask for mask in (rule.mask, position_bias) if mask is not None]
+    offsets = _offsets(rule, cu_seq_lens_q, cu_seq_lens_k, query, key, config)
+    if offsets is None:
+        out = dense(operands, masks)
+    elif not masks:
+        rows = [_end_to_end(tensor) for tensor in operands]
+        out, _ = functional.packed(rows, *offsets, True, sinks, None, scalars, False)
+        out = _as_batch(out, query)
+    elif position_bias is None and masks[0].shape[1:3] == (1, 1) and rules.readable(offsets[0]):
+        out = _one_by_one(dense, operands, masks[0], *offsets)
+    else:
+        together = _sequence_of(query, offsets[0]).mT == _sequence_of(key, offsets[1])
+        hidden = False if masks[0].dtype == torch.bool else -torch.inf
+        out = dense(operands, [torch.where(together, masks[0], hidden), *masks[1:]])
+    return out.transpose(1, 2).contiguous(), None
+
+
+def _rule_of(mask: Tensor, keys: int) -> Rule:
+    if not rules.tracing() and isinstance(mask, LazyMask) and (rule := mask.rule()):
+        return rule
+    mask = mask.narrow(-1, 0, min(keys, mask.shape[-1]))  # of a lazy mask, a view of its values
+    if rules.tracing() and mask.is_floating_point():
+        # Only -inf lets tiles be skipped. It weighs the same, beside a score that is kept.
+        lowest = torch.finfo(mask.dtype).min
+        beside_kept = mask.amax(-1, keepdim=True) > lowest / 2
+        mask = mask.masked_fill((mask == lowest) & beside_kept, -torch.inf)
+    return Rule(mask)
+
+
+def _offsets(
+    rule: Rule, of_q: Tensor | None, of_k: Tensor | None, query: Tensor, key: Tensor, config: Any
+) -> tuple[Tensor, Tensor] | None:
+    """Where the sequences start and end, by the mask and the keywords. None if there is one a row."""
+    batch, _, length, _ = query.shape
+    given = [offsets for offsets in (of_q, of_k) if offsets is not None]
+    cuts = set(rule.starts)
+    if given:
+        of_q, of_k = given[0], given[-1]
+        if not (rules.readable(of_q) and rules.readable(of_k)):
+            return of_q, of_k
+        # Padding may follow the last sequence, unless these may be another text's offsets.
+        exact = getattr(config, "is_encoder_decoder", False)
+        queries = _checked("cu_seq_lens_q", of_q, batch * length, exact)
+        same_tokens = length == key.shape[2]
+        keys = _checked("cu_seq_lens_k", of_k, batch * key.shape[2], exact or not same_tokens)
+        if queries != keys or not same_tokens:
+            return of_q, of_k
+        cuts.update(queries)
+    rows = {row * length for row in range(batch + 1)} if cuts else cuts
+    if cuts <= rows:
+        return None
+    offsets = torch.tensor(sorted(cuts | rows), device="cpu")
+    return offsets, offsets
+
+
+def _checked(name: str, offsets: Tensor, tokens: int, exact: bool) -> list[int]:
+    values = offsets.tolist()
+    rising = offsets.dim() == 1 and values[:1] == [0] and values == sorted(values)
+    if not rising or values[-1] > tokens or (exact and values[-1] < tokens):
+        raise ArgumentError(
+            f"{name} must rise from 0 to {tokens}, the number of tokens in the text "
+            f"(the decoder's, if the model has two), but it is {offsets}"
+        )
+    return values
+
+
+def _end_to_end(tensor: Tensor) -> Tensor:
+    """`(B, H, tokens, D)` as `(H, B * tokens, D)`."""
+    return tensor.transpose(0, 1).flatten(1, 2)
+
+
+def _as_batch(rows: Tensor, query: Tensor) -> Tensor:
+    """The inverse of `_end_to_end`."""
+    return rows.unflatten(1, (query.shape[0], query.shape[2])).transpose(0, 1)
+
+
+def _one_by_one(
+    dense: Callable[..., Tensor], operands: list[Tensor], mask: Tensor, of_q: Tensor, of_k: Tensor
+) -> Tensor:
+    """Packed sequences with a mask over the keys, which the kernel for packing does not take."""
+    query, key, _ = operands
+    per_key = mask.expand(key.shape[0], 1, 1, key.shape[2]).mT
+    pieces = [
+        _end_to_end(tensor).split([b - a for a, b in itertools.pairwise(offsets.tolist())], 1)
+        for tensor, offsets in zip((*operands, per_key), (of_q, of_k, of_k, of_k), strict=True)
+    ]
+    outs = [dense([q, k, v], [keep.mT]) for q, k, v, keep in zip(*pieces, strict=True)]
+    return _as_batch(torch.cat(outs, 1), query)
+
+
+def _sequence_of(tensor: Tensor, offsets: Tensor) -> Tensor:
+    """The sequence that each token belongs to, as `(B, 1, 1, tokens)`."""
+    batch, _, tokens, _ = tensor.shape
+    flat = torch.arange(batch * tokens, device=offsets.device)
+    sequence = torch.bucketize(flat, offsets.long(), right=True)
+    return sequence.view(batch, 1, 1, tokens).to(tensor.device)

@@ -1,0 +1,108 @@
+"""Looks over each model that is given our attention, for what one attention call cannot tell."""
+
+import functools
+import inspect
+import re
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from flash_ext.huggingface.attention import NAME
+
+# transformers passes a forward's keywords to every attention. These describe the text alone.
+_TEXT_KEYWORDS = ("cu_seq_lens_q", "cu_seq_lens_k", "is_causal", "sliding_window")
+
+_CROSS_ATTENTION = re.compile(r"cross_?att|encoder_(decoder_)?att|EncDecAtt", re.IGNORECASE)
+
+
+@functools.cache
+def watch() -> None:
+    """Has `_prepare` run whenever a model is built or switched. transformers has no hook for it."""
+    from transformers import PreTrainedModel
+
+    for name in ("post_init", "set_attn_implementation"):
+        setattr(PreTrainedModel, name, _then_prepare(getattr(PreTrainedModel, name)))
+
+
+def _then_prepare(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def wrapper(model: Any, *args: Any, **kwargs: Any) -> Any:
+        result = method(model, *args, **kwargs)
+        if any(_is_ours(module) for module in model.modules()):
+            _prepare(model)
+        return result
+
+    return wrapper
+
+
+def _is_ours(module: nn.Module) -> bool:
+    return getattr(getattr(module, "config", None), "_attn_implementation", None) == NAME
+
+
+def _is_part(model: nn.Module) -> bool:
+    """Whether a larger model's constructor is building this one."""
+    from transformers import PreTrainedModel
+
+    frame = inspect.currentframe()
+    while frame is not None:
+        builder = frame.f_locals.get("self") if frame.f_code.co_name == "__init__" else None
+        if isinstance(builder, PreTrainedModel) and builder is not model:
+            return True
+        frame = frame.f_back
+    return False
+
+
+def _prepare(model: Any) -> None:
+    attentions = {path: m for path, m in model.named_modules() if _calls_interface(type(m))}
+    text = _text_self_attention(model, attentions)
+    for module in set(attentions.values()) - text:
+        if _drop_text_keywords not in module._forward_pre_hooks.values():
+            module.register_forward_pre_hook(_drop_text_keywords, with_kwargs=True)
+
+    used = any(_is_ours(m) or not hasattr(m, "config") for m in attentions.values())
+    if not (used or _is_part(model) or hasattr(model, "_warned_of_unused_attention")):
+        model._warned_of_unused_attention = True
+        warnings.warn(
+            f'attn_implementation="{NAME}" has no effect on {type(model).__name__}: none of its '
+            "layers calls transformers' attention interface, so it runs as it does with \"eager\".",
+            stacklevel=1,
+        )
+
+
+@functools.cache
+def _calls_interface(kind: type) -> bool:
+    """Whether a method of this class looks its attention function up in transformers' table."""
+    members = (member for base in kind.__mro__ for member in vars(base).values())
+    methods = (inspect.unwrap(member) for member in members if inspect.isfunction(member))
+    return any(
+        "ALL_ATTENTION_FUNCTIONS" in method.__code__.co_names
+        for method in methods
+        if method.__module__ != "transformers.modeling_utils"
+    )
+
+
+def _text_self_attention(model: Any, attentions: dict[str, nn.Module]) -> set[nn.Module]:
+    """Those that attend within the model's text, which is the decoder's if it has two."""
+    text = model.config.get_text_config(decoder=True)
+    if not hasattr(text, "vocab_size"):
+        return set()
+    found = {
+        module
+        for path, module in attentions.items()
+        if not _CROSS_ATTENTION.search(f"{path} {type(module).__name__}")
+    }
+    clues, decoder = [], model
+    while hasattr(decoder, "get_decoder") and (inner := decoder.get_decoder()) is not decoder:
+        clues.append(set(inner.modules()) if isinstance(inner, nn.Module) else set())
+        decoder = inner
+    clues.append({m for m in found if type(getattr(m, "config", model.config)) is type(text)})
+    for clue in clues:
+        found = found & clue or found  # a clue that rules out everything tells nothing
+    return found
+
+
+def _drop_text_keywords(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    """Runs before the module adds options of its own, so that those are still honoured."""
+    return args, {k: v for k, v in kwargs.items() if k not in _TEXT_KEYWORDS or v is False}
