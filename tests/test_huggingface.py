@@ -9,9 +9,11 @@ import pytest
 import torch
 import transformers
 from backends import kernel_work, runs_kernel
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 from transformers.masking_utils import create_causal_mask, create_sliding_window_causal_mask
+from transformers.models.llama.modeling_llama import eager_attention_forward
 
 import flash_ext
 from bench.measure import peak_mib
@@ -269,7 +271,12 @@ def test_nor_do_its_other_keywords_reach_them(keyword):
     compare(llava(), input_ids=ids, pixel_values=torch.randn(1, 3, 8, 8), **keyword)
 
 
-def test_a_tower_keeps_its_own_offsets():
+@pytest.mark.parametrize("passes_them_on", [False, True])
+def test_a_tower_keeps_its_own_offsets(passes_them_on, monkeypatch):
+    monkeypatch.setattr(  # otherwise the tower calls the attention once for each image
+        "transformers.models.qwen2_vl.modeling_qwen2_vl.is_flash_attention_requested",
+        lambda config: passes_them_on and config._attn_implementation == "tiled",
+    )
     rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
     config = transformers.Qwen2VLConfig(
         text_config={**SIZES, "rope_parameters": rope},
@@ -313,6 +320,17 @@ def test_offsets_do_not_reach_the_cross_attention_of_a_decoder_alone():
     )
     inputs = flattened([3, 4, 5], [6, 7, 8, 9])
     compare(tiny(config), **inputs, encoder_hidden_states=10 * torch.randn(1, 7, 32))
+
+
+def test_layers_of_cross_attention_that_get_no_mask_see_the_whole_image():
+    config = transformers.MllamaTextConfig(**SIZES, cross_attention_layers=[1])
+    ours = transformers.MllamaTextModel(config)
+    ours.layers[1].cross_attn_attn_gate.data.fill_(1)
+    eager = copy.deepcopy(ours)
+    ours.set_attn_implementation("tiled")
+    eager.set_attn_implementation("eager")
+    inputs = flattened([3, 4, 5], [6, 7, 8, 9])
+    compare((ours, eager), **inputs, cross_attention_states=torch.randn(1, 7, 32))
 
 
 def test_offsets_do_reach_an_encoder_of_text():
@@ -404,6 +422,21 @@ def test_packing_builds_no_mask(name, rows, marked_by):
         assert peak_mib(lambda: model(ids, **inputs)) < 96  # a boolean mask takes 512 or more
 
 
+def test_nor_does_a_model_for_images_that_is_given_none():
+    config = transformers.Gemma3Config(
+        text_config=transformers.Gemma3TextConfig(**SIZES, sliding_window=5),
+        vision_config=transformers.SiglipVisionConfig(**VISION),
+        mm_tokens_per_image=4,
+    )
+    models = tiny(config, transformers.AutoModel)
+    short, long = (flattened(*[[*range(2, 34)]] * samples) for samples in (2, 512))
+    for inputs in (short, long):
+        inputs["token_type_ids"] = torch.zeros_like(inputs["input_ids"])
+    compare(models, **short)
+    with torch.no_grad():
+        assert peak_mib(lambda: models[0](**long)) < 96  # a boolean mask takes 256
+
+
 # What is done to the mask
 
 PADDING = torch.arange(6) < torch.tensor([[6], [4]])
@@ -482,7 +515,8 @@ def saved_and_loaded(mask):
 )
 def test_a_copy_of_the_mask_has_its_values_and_is_independent(duplicate):
     (_, ours), (_, eager) = masked()
-    assert torch.equal(twin := duplicate(ours), eager)
+    twin = duplicate(ours)
+    assert torch.equal(twin, eager)
     twin.zero_()
     assert torch.equal(ours, eager)
 
@@ -506,6 +540,28 @@ def test_a_bias_that_is_added_to_the_mask_learns(part):
         part(mask).add_(bias)
         grads.append(torch.autograd.grad(run(mask).square().sum(), bias))
     assert_same(*grads)
+
+
+def test_so_does_a_tangent_flow_through_it():
+    tangent, results = torch.randn(6, 6), []
+    for run, mask in masked():
+        with forward_ad.dual_level():
+            mask.add_(forward_ad.make_dual(torch.zeros(6, 6), tangent))
+            results.append([forward_ad.unpack_dual(run(mask)).tangent])
+    assert_same(*results)
+
+
+def test_gradients_per_sample_with_padding_per_sample():
+    ids, results = torch.randint(2, 50, (2, 1, 6)), []
+    for model in tiny(CONFIGS["gemma2"]):
+
+        def loss(weights, *inputs, model=model):
+            return torch.func.functional_call(model, weights, inputs).logits.square().sum()
+
+        per_sample = torch.vmap(torch.func.grad(loss), (None, 0, 0))
+        with runs_kernel(not results):
+            results.append(per_sample(dict(model.named_parameters()), ids, PADDING[:, None]))
+    assert_same(*(grads.values() for grads in results))
 
 
 def test_a_mask_from_inference_mode_can_be_trained_with():
@@ -532,25 +588,45 @@ TRANSFORMS = {
     "export": lambda f, x: torch.export.export(Calling(f), (x,)).module(),
     "make_fx": lambda f, x: make_fx(Calling(f))(x),
     "vmap": lambda f, x: lambda x: torch.vmap(f)(x[None]),
-    "grad": lambda f, x: lambda x: torch.func.grad(lambda w: (w * f(x)).sin().sum())(torch.ones(())),
+    "grad": lambda f, x: (
+        lambda x: torch.func.grad(lambda w: (w * f(x)).sin().sum())(torch.ones(()))
+    ),
     "checkpoint": lambda f, x: lambda x: checkpoint(f, x, use_reentrant=False),
     "inference_mode": lambda f, x: torch.inference_mode()(f),
 }
 
 
+def bare_attentions(write):
+    """For ours and eager: a function that makes a mask, and one that edits and uses it.
+
+    They trace much faster than a model.
+    """
+    operands = torch.randn(2, 4, 6, 8), *torch.randn(2, 2, 2, 6, 8)
+    attentions = transformers.AttentionInterface()["tiled"], eager_attention_forward
+    for model, attention in zip(tiny(ONE_LAYER), attentions, strict=True):
+        layer = model.model.layers[0].self_attn
+
+        def make(padding, config=model.config):
+            return create_causal_mask(config, torch.empty(2, 6, 32), padding, None)
+
+        def use(mask, layer=layer, attention=attention):
+            if write:
+                WRITES[write](mask)
+            return attention(layer, *operands, mask, scaling=0.5)[0]
+
+        torch.compiler.reset()
+        yield make, use
+
+
 @pytest.mark.parametrize("transform", TRANSFORMS)
 @pytest.mark.parametrize("write", [None, "setitem", "multiply", "hide a row"])
 def test_a_mask_that_is_made_inside_a_transform(transform, write):
-    ids, results = torch.randint(2, 50, (2, 6)), []
-    for model in tiny(ONE_LAYER):
+    results = []
+    for make, use in bare_attentions(write):
 
-        def run(padding, model=model):
-            mask = create_causal_mask(model.config, torch.empty(2, 6, 32), padding, None)
-            if write:
-                WRITES[write](mask)
-            return model(ids, mask, use_cache=False).logits
+        def run(padding, make=make, use=use):
+            return use(make(padding))
 
-        torch.compiler.reset()
         with runs_kernel(not results):
             results.append([TRANSFORMS[transform](run, torch.ones_like(PADDING))(PADDING)])
     assert_same(*results)
@@ -562,18 +638,11 @@ def test_a_mask_that_is_made_inside_a_transform(transform, write):
     + [(name, "setitem") for name in TRANSFORMS if name != "grad"],  # which forbids such a write
 )
 def test_a_mask_that_is_passed_into_a_transform(transform, write):
-    models, results = tiny(ONE_LAYER), []
-    for model, (run, mask) in zip(models, masked(models), strict=True):
-
-        def edit_and_run(mask, run=run):
-            if write:
-                WRITES[write](mask)
-            return run(mask)
-
-        example = create_causal_mask(model.config, torch.empty(2, 6, 32), None, None)
-        torch.compiler.reset()
+    results = []
+    for make, use in bare_attentions(write):
         with runs_kernel(not results):
-            results.append([TRANSFORMS[transform](edit_and_run, example)(mask), run(mask)])
+            out = TRANSFORMS[transform](use, make(None))(mask := make(PADDING))
+        results.append([out, mask.exp()])
     assert_same(*results)
 
 
@@ -602,13 +671,18 @@ def test_the_mask_under_autocast(write):
 # Models that never call our attention
 
 
-@pytest.mark.parametrize("kind", ["mpnet", "deberta-v2", "bloom", "mamba"])
-def test_a_model_that_cannot_use_it_says_so_once(kind):
-    config = transformers.AutoConfig.for_model(kind, **SIZES)
-    with pytest.warns(UserWarning, match='"tiled" has no effect on') as told:
-        model = transformers.AutoModelForPreTraining if kind == "bloom" else transformers.AutoModel
-        model.from_config(config, attn_implementation="tiled")(torch.ones(1, 4).long())
-    assert sum("tiled" in str(warning.message) for warning in told) == 1
+@pytest.mark.parametrize(
+    "name", ["MPNetModel", "DebertaV2ForMaskedLM", "BloomForCausalLM", "MambaForCausalLM"]
+)
+def test_a_model_that_cannot_use_it_says_so_once(name, recwarn):
+    kind = getattr(transformers, name)
+    flash_ext.huggingface.register()
+    model = kind(kind.config_class(**SIZES, attn_implementation="tiled"))
+    model.set_attn_implementation("tiled")
+    with runs_kernel(False):
+        model(torch.ones(1, 4).long())
+    (told,) = (str(warning.message) for warning in recwarn if "tiled" in str(warning.message))
+    assert f'"tiled" has no effect on {name}' in told
 
 
 @pytest.mark.filterwarnings("error:attn_implementation")

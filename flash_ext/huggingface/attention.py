@@ -87,7 +87,7 @@ def _rule_of(mask: Tensor, keys: int) -> Rule:
         return rule
     mask = mask.narrow(-1, 0, min(keys, mask.shape[-1]))  # of a lazy mask, a view of its values
     if rules.tracing() and mask.is_floating_point():
-        # Only -inf lets tiles be skipped. It weighs the same, beside a score that is kept.
+        # Only -inf lets tiles be skipped. In a row that keeps a score, it weighs as `lowest` does.
         lowest = torch.finfo(mask.dtype).min
         beside_kept = mask.amax(-1, keepdim=True) > lowest / 2
         mask = mask.masked_fill((mask == lowest) & beside_kept, -torch.inf)
@@ -97,7 +97,7 @@ def _rule_of(mask: Tensor, keys: int) -> Rule:
 def _offsets(
     rule: Rule, of_q: Tensor | None, of_k: Tensor | None, query: Tensor, key: Tensor, config: Any
 ) -> tuple[Tensor, Tensor] | None:
-    """Where the sequences start and end, by the mask and the keywords. None if there is one a row."""
+    """The sequences' offsets, by the mask and the keywords. None if each row is one sequence."""
     batch, _, length, _ = query.shape
     given = [offsets for offsets in (of_q, of_k) if offsets is not None]
     cuts = set(rule.starts)
@@ -113,10 +113,9 @@ def _offsets(
         if queries != keys or not same_tokens:
             return of_q, of_k
         cuts.update(queries)
-    rows = {row * length for row in range(batch + 1)} if cuts else cuts
-    if cuts <= rows:
+    if all(cut % length == 0 for cut in cuts):
         return None
-    offsets = torch.tensor(sorted(cuts | rows), device="cpu")
+    offsets = torch.tensor(sorted(cuts.union(range(0, batch * length + 1, length))), device="cpu")
     return offsets, offsets
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
@@ -53,7 +54,7 @@ class _Contents:
 
 
 def _of_values(name: str) -> Any:
-    """A method that reads a tensor's memory directly, and so never reaches the dispatcher."""
+    """Forwards a method that reads memory directly, and so never reaches the dispatcher."""
     return lambda self, *args, **kwargs: getattr(self.dense, name)(*args, **kwargs)
 
 
@@ -87,12 +88,13 @@ class LazyMask(Tensor):
 
     def rule(self) -> Rule | None:
         """None if the values have to be used instead."""
-        contents = self.contents
+        contents, values = self.contents, self.contents.values
         if self.requires_grad:
             return None
+        if contents.rule is None or values is None:
+            return contents.rule
         # Only a comparison finds every write: those through `.data` and NumPy leave no trace.
-        values = contents.values
-        if contents.rule and values is not None and not torch.equal(values, contents.build()):
+        if not torch.equal(values, contents.build()) or unpack_dual(self).tangent is not None:
             contents.rule = None
         return contents.rule
 
@@ -104,16 +106,16 @@ class LazyMask(Tensor):
         result = func(*plain_args, **kwargs)
         if torch.Tag.inplace_view in func.tags and isinstance(args[0], cls):
             with torch._C._DisableTorchDispatch():
-                args[0].set_(args[0].dense)  # takes on the new shape and strides
+                torch.ops.aten.set_(args[0], args[0].dense)  # takes on the new shape and strides
         return result
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         return self.dense.data
 
     @data.setter
     def data(self, values: Tensor) -> None:
-        self.set_(values.detach())
+        torch.ops.aten.set_(self, values.detach())
 
     tolist = _of_values("tolist")
     numpy = _of_values("numpy")
@@ -137,7 +139,7 @@ class LazyMask(Tensor):
 
 
 class _MaskInTransform(LazyMask):
-    """One made under `vmap` or `grad`, whose values must be in place before those see a call."""
+    """One made under `vmap` or `grad`, which must see the values' operators, not the mask's."""
 
     _METADATA = ("shape", "size", "ndim", "dim", "dtype", "device")
 
@@ -145,7 +147,7 @@ class _MaskInTransform(LazyMask):
         return self.contents.rule if self.contents.values is None else None
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         named = func.__self__ if func.__name__ == "__get__" else func
         if named.__name__ not in cls._METADATA:
             args, kwargs = tree_map_only(cls, lambda mask: mask.dense, (args, kwargs))

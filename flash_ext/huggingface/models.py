@@ -55,7 +55,7 @@ def _is_part(model: nn.Module) -> bool:
 
 
 def _prepare(model: Any) -> None:
-    attentions = {path: m for path, m in model.named_modules() if _calls_interface(type(m))}
+    attentions = {path: m for path, m in model.named_modules() if _calls_interface(m.__class__)}
     text = _text_self_attention(model, attentions)
     for module in set(attentions.values()) - text:
         if _drop_text_keywords not in module._forward_pre_hooks.values():
@@ -66,13 +66,13 @@ def _prepare(model: Any) -> None:
         model._warned_of_unused_attention = True
         warnings.warn(
             f'attn_implementation="{NAME}" has no effect on {type(model).__name__}: none of its '
-            "layers calls transformers' attention interface, so it runs as it does with \"eager\".",
+            'layers calls transformers\' attention interface, so it runs as it does with "eager".',
             stacklevel=1,
         )
 
 
 @functools.cache
-def _calls_interface(kind: type) -> bool:
+def _calls_interface(kind: Any) -> bool:
     """Whether a method of this class looks its attention function up in transformers' table."""
     members = (member for base in kind.__mro__ for member in vars(base).values())
     methods = (inspect.unwrap(member) for member in members if inspect.isfunction(member))
@@ -86,8 +86,8 @@ def _calls_interface(kind: type) -> bool:
 def _text_self_attention(model: Any, attentions: dict[str, nn.Module]) -> set[nn.Module]:
     """Those that attend within the model's text, which is the decoder's if it has two."""
     text = model.config.get_text_config(decoder=True)
-    if not hasattr(text, "vocab_size"):
-        return set()
+    if not hasattr(text, "vocab_size") and "text" not in model.input_modalities:
+        return set()  # the whole model is a tower
     found = {
         module
         for path, module in attentions.items()

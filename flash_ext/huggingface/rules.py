@@ -122,4 +122,4 @@ def _starts(function: Any, arguments: dict[str, Any]) -> tuple[int, ...]:
     rows = torch.arange(batch, device=device)[:, None]
     tokens = torch.arange(1, length, device=device)
     joined = function(rows, 0, tokens, tokens - 1).expand(batch, -1)
-    return tuple((rows * length + tokens)[~joined].tolist())
+    return tuple((rows * length + tokens).cpu()[~joined.cpu()].tolist())
