@@ -315,11 +315,12 @@ def test_offsets_reach_neither_an_audio_encoder_nor_cross_attention():
 
 
 def test_offsets_do_not_reach_the_cross_attention_of_a_decoder_alone():
-    config = transformers.GPT2Config(
-        vocab_size=50, n_embd=32, n_layer=1, n_head=4, add_cross_attention=True
-    )
-    inputs = flattened([3, 4, 5], [6, 7, 8, 9])
-    compare(tiny(config), **inputs, encoder_hidden_states=10 * torch.randn(1, 7, 32))
+    config = transformers.BertConfig(**SIZES, is_decoder=True, add_cross_attention=True)
+    (ours, eager), context = tiny(config), {"encoder_hidden_states": torch.randn(1, 7, 32)}
+    samples = [3, 4, 5], [6, 7, 8, 9]
+    alone = [eager(torch.tensor([sample]), **context)[0] for sample in samples]
+    with runs_kernel():
+        assert_same([ours(**flattened(*samples), **context)[0]], [torch.cat(alone, 1)])
 
 
 def test_layers_of_cross_attention_that_get_no_mask_see_the_whole_image():
