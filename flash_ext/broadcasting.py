@@ -7,6 +7,7 @@ from torch import Tensor
 from flash_ext import checks
 from flash_ext.derivatives import needs_grad
 from flash_ext.errors import ArgumentError
+from flash_ext.symbolic import match, surely, surely_equal
 
 
 def align_leading(
@@ -19,7 +20,7 @@ def align_leading(
     """
     # Slicing a tuple is several times quicker than slicing a torch.Size.
     q, k, v = tuple(query.shape)[:-2], tuple(key.shape)[:-2], tuple(value.shape)[:-2]
-    if k == v and (q == k or (enable_gqa and _differ_by_groups(q, k))):
+    if surely_equal(k, v) and (surely_equal(q, k) or (enable_gqa and _differ_by_groups(q, k))):
         return query, key, value
     given = query, key, value
     rank = max(tensor.dim() for tensor in given)
@@ -27,20 +28,21 @@ def align_leading(
     result, shared = [], []
     for dim in range(rank - 2):
         heads, key_heads, value_heads = sizes = query.shape[dim], key.shape[dim], value.shape[dim]
-        common = key_heads if value_heads == 1 else value_heads
+        common = key_heads if surely(value_heads == 1) else value_heads
         if enable_gqa and dim == rank - 3:
-            if any(size != heads and (size == 0 or heads % size) for size in sizes):
+            if not all(_divides(size, heads) for size in sizes):
                 raise ArgumentError(
                     "with enable_gqa, the heads of key and value must divide the query's, but "
                     + checks.shapes(*given)
                 )
-            if key_heads not in (1, common):  # groups of two sizes: the one case that copies
+            # Groups of two sizes are the one case that copies.
+            if surely(key_heads != 1) and surely(key_heads != common):
                 common = math.lcm(key_heads, value_heads)
                 key = key.repeat_interleave(common // key_heads, dim)
                 value = value.repeat_interleave(common // value_heads, dim)
         else:
-            heads = common if heads == 1 else heads
-            if not all(size == 1 or size == heads for size in sizes):
+            heads = common if surely(heads == 1) else heads
+            if not checks.broadcasts(sizes, [heads] * 3):
                 hint = "; grouped heads need enable_gqa=True" if dim == rank - 3 else ""
                 raise ArgumentError(
                     f"the leading dimensions do not broadcast: {checks.shapes(*given)}{hint}"
@@ -48,20 +50,25 @@ def align_leading(
         result.append(heads)
         shared.append(common)
     aligned = _expand(query, result), _expand(key, shared), _expand(value, shared)
-    repeated = [old for old, new in zip(given, aligned, strict=True) if new.numel() > old.numel()]
+    pairs = zip(given, aligned, strict=True)
+    repeated = [old for old, new in pairs if not surely(new.numel() <= old.numel())]
     if query.dtype.itemsize == 2 and needs_grad(repeated):
         return align_leading(given[0].float(), given[1].float(), given[2].float(), enable_gqa)
     return aligned
 
 
+def _divides(size: int, heads: int) -> bool:
+    return match([heads % size], [0]) if surely(size > 0) else match([size], [heads])
+
+
 def _differ_by_groups(query: tuple[int, ...], key: tuple[int, ...]) -> bool:
     return (
         len(query) == len(key)
-        and query[:-1] == key[:-1]
-        and key[-1] > 0
-        and query[-1] % key[-1] == 0
+        and surely_equal(query[:-1], key[:-1])
+        and surely(key[-1] > 0)
+        and surely(query[-1] % key[-1] == 0)
     )
 
 
 def _expand(tensor: Tensor, leading: list[int]) -> Tensor:
-    return tensor if list(tensor.shape[:-2]) == leading else tensor.expand(*leading, -1, -1)
+    return tensor if surely_equal(tensor.shape[:-2], leading) else tensor.expand(*leading, -1, -1)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from flash_ext.errors import ArgumentError
+from flash_ext.symbolic import match, surely
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -40,9 +41,9 @@ def operands(query: Tensor, key: Tensor, value: Tensor) -> None:
     q, k, v = query.shape, key.shape, value.shape
     if len(q) < 2 or len(k) < 2 or len(v) < 2:
         raise ArgumentError(f"two or more dimensions are needed, but {shapes(query, key, value)}")
-    if q[-1] != k[-1]:
+    if not match([q[-1]], [k[-1]]):
         raise ArgumentError(f"query and key differ in width: {shapes(query, key, value)}")
-    if k[-2] != v[-2]:
+    if not match([k[-2]], [v[-2]]):
         raise ArgumentError(f"key and value differ in length: {shapes(query, key, value)}")
 
 
@@ -52,7 +53,11 @@ def shapes(query: Tensor, key: Tensor, value: Tensor) -> str:
 
 def broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:
     pairs = zip(shape[::-1], to[::-1], strict=False)
-    return len(shape) <= len(to) and all(size == 1 or size == full for size, full in pairs)
+    return len(shape) <= len(to) and all(_fits(size, full) for size, full in pairs)
+
+
+def _fits(size: int, full: int) -> bool:
+    return surely(size == full) or surely(size == 1) or match([size], [full])
 
 
 def mask(name: str, tensor: Tensor, query: Tensor, key: Tensor, dtype: torch.dtype) -> None:
@@ -103,7 +108,11 @@ def flag(name: str, value: Any) -> bool:
 def offsets(name: str, tensor: Any) -> Tensor:
     """As int64 on the CPU. The kernels check the values, so that a compiled graph does too."""
     dense_tensor(name, tensor)
-    if tensor.dtype not in (torch.int32, torch.int64) or tensor.dim() != 1 or len(tensor) == 0:
+    if (
+        tensor.dtype not in (torch.int32, torch.int64)
+        or tensor.dim() != 1
+        or surely(tensor.shape[0] == 0)
+    ):
         raise ArgumentError(
             f"{name} must be a vector of one or more int32 or int64 offsets, "
             f"not {tensor.dtype} of shape {tuple(tensor.shape)}"

@@ -12,6 +12,7 @@ from flash_ext.errors import ArgumentError
 from flash_ext.options import Align, Window
 from flash_ext.problem import Problem
 from flash_ext.shortcut import shortcut
+from flash_ext.symbolic import match
 
 
 def scaled_dot_product_attention(
@@ -192,7 +193,7 @@ def packed(
     """The same for packed sequences, whose `operands` are `(..., tokens, width)`."""
     query, key, value, dtype = checked_operands(*operands, enable_gqa=enable_gqa)
     cu_seq_q, cu_seq_k = checks.offsets("cu_seq_q", cu_seq_q), checks.offsets("cu_seq_k", cu_seq_k)
-    if len(cu_seq_q) != len(cu_seq_k):
+    if not match(cu_seq_q.shape, cu_seq_k.shape):
         raise ArgumentError(
             f"cu_seq_q has {len(cu_seq_q)} offsets, but cu_seq_k has {len(cu_seq_k)}"
         )
@@ -200,10 +201,12 @@ def packed(
     if sinks is not None:
         sinks = options.per_head("sinks", sinks, query, heads)
     if slopes is not None:
-        slopes = options.per_head("alibi_slopes", slopes, query, (len(cu_seq_q) - 1, *heads))
+        slopes = options.per_head("alibi_slopes", slopes, query, (cu_seq_q.shape[0] - 1, *heads))
         if slopes.dim() > query.dim():  # each token takes its sequence's slope
             tokens = torch.arange(query.shape[-2], device=cu_seq_q.device)
-            sequence = torch.bucketize(tokens, cu_seq_q[1:], right=True).clamp(max=len(slopes) - 1)
+            sequence = torch.bucketize(tokens, cu_seq_q[1:], right=True).clamp(
+                max=slopes.shape[0] - 1
+            )
             slopes = slopes.index_select(0, sequence.to(slopes.device)).transpose(0, -2)[0]
     problem = Problem(
         query, key, value, None, None, sinks, slopes, None, cu_seq_q, cu_seq_k, *scalars
@@ -226,6 +229,6 @@ def _causal_bias_alignment(mask: Any, query: Tensor, key: Tensor) -> Align | Non
     from torch.nn.attention.bias import CausalVariant  # takes a second, unless it is in use
 
     stated, lengths = (mask.seq_len_q, mask.seq_len_kv), (query.shape[-2], key.shape[-2])
-    if stated != lengths:
+    if not match(stated, lengths):
         raise ArgumentError(f"attn_mask is a CausalBias for lengths {stated}, not {lengths}")
     return "bottom_right" if mask.variant == CausalVariant.LOWER_RIGHT else "top_left"

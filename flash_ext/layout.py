@@ -2,6 +2,8 @@
 
 from torch import Tensor
 
+from flash_ext.symbolic import typically
+
 
 def empty_like(model: Tensor, cols: int) -> Tensor:
     """An uninitialised tensor of `model`'s shape, but `cols` wide.
@@ -11,9 +13,10 @@ def empty_like(model: Tensor, cols: int) -> Tensor:
     """
     rows = model.dim() - 2
     place = rows
-    while place > 0 and model.shape[rows] > 1:
-        inside_a_row = 0 < model.stride(place - 1) < model.stride(rows)
-        if model.shape[place - 1] > 1 and not inside_a_row:
+    while place > 0 and typically(model.shape[rows] > 1):
+        stride = model.stride(place - 1)
+        inside_a_row = typically(stride > 0) and typically(stride < model.stride(rows))
+        if typically(model.shape[place - 1] > 1) and not inside_a_row:
             break
         place -= 1
     leading = model.shape[:rows]
