@@ -8,16 +8,27 @@ from torch import Tensor
 
 from flash_ext import higher_order, ops
 from flash_ext.derivatives import bare_apply, below_autograd, differentiate, needs_grad
-from flash_ext.problem import DIFFERENTIABLE, FIELDS, TENSORS, Problem, gradient_names
+from flash_ext.problem import DIFFERENTIABLE, FIELDS, OPERANDS, TENSORS, Problem, gradient_names
+from flash_ext.snapshots import snapshot
 
 _GRADIENTS = len(DIFFERENTIABLE)
+_SEED = Problem._fields.index("seed")
 _DEFAULTS = (None, None, None, *Problem._field_defaults.values(), False, True)
 _BACKWARD_TENSORS = (*Problem._fields, "out", "state", "out_grad", "lse_grad")
 
 
+def _kept(tensors: Sequence[Any]) -> list[Tensor | None]:
+    """A problem's tensors for its backward. Masks and the like stay the caller's to change."""
+    kept = list(tensors)
+    for index in range(len(OPERANDS), len(kept)):
+        if kept[index] is not None and index != _SEED:
+            kept[index] = snapshot(kept[index], kept[0], kept[1])
+    return kept
+
+
 def _save(ctx: Any, arguments: Sequence[Any], *tensors: Tensor | None) -> None:
     ctx.options = arguments[TENSORS:FIELDS]
-    ctx.save_for_backward(*arguments[:TENSORS], *tensors)
+    ctx.save_for_backward(*_kept(arguments[:TENSORS]), *tensors)
     ctx.set_materialize_grads(False)
 
 
@@ -33,7 +44,7 @@ class FlashAttention(torch.autograd.Function):
     def forward(ctx: Any, *arguments: Any) -> Any:
         if type(arguments[-1]) is list:  # from `record`
             ctx.options, (out, _, state) = arguments[-1]
-            ctx.save_for_backward(*arguments[:-1], out, state)
+            ctx.save_for_backward(*_kept(arguments[:-1]), out, state)
             return out
         arguments += _DEFAULTS[len(arguments) :]
         out, lse, state = below_autograd(ops.attention, arguments)

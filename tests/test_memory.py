@@ -53,14 +53,13 @@ def test_overhead_beyond_results_at_16384_tokens(threads):
     assert peak - 4 * q.nbytes / 2**20 < 32
 
 
-def test_the_layer_does_not_merge_its_masks():
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_the_layer_neither_merges_nor_copies_its_masks(mode):
     torch.set_num_threads(2)
     layer = flash_ext.TransformerEncoderLayer(8, 2, 8, batch_first=True)
-    x, mask, padding = (
-        torch.randn(2, N, 8),
-        torch.ones(N, N, dtype=torch.bool).triu(1),
-        torch.rand(2, N) > 0.5,
-    )
+    x = torch.randn(2, N, 8)
+    with mode():
+        mask, padding = torch.ones(N, N, dtype=torch.bool).triu(1), torch.rand(2, N) > 0.5
     layer(x[:, :8]).sum().backward()
     assert peak_mib(lambda: layer(x, mask, padding).sum().backward()) < 16
 

@@ -9,6 +9,7 @@ from flash_ext import ops
 from flash_ext.distributed.layout import Run
 from flash_ext.distributed.ring import Ring, Visit
 from flash_ext.problem import STATE_STATISTICS, Problem, compute_type
+from flash_ext.snapshots import snapshot
 
 
 def _pair(problem: Problem, query: Tensor, queries: Run, visit: Visit, keys: Run) -> Problem:
@@ -50,7 +51,8 @@ class RingAttention(torch.autograd.Function):
                 )
                 _merge(queries.of(out), queries.of(state), part, part_state)
         ctx.ring, ctx.options = ring, options
-        ctx.save_for_backward(out, state, query, *travelling)
+        key, value, *masks = travelling
+        ctx.save_for_backward(out, state, query, key, value, *[snapshot(m, m) for m in masks])
         return out.to(query.dtype)
 
     @staticmethod

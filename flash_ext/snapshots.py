@@ -1,0 +1,80 @@
+"""Keeps a tensor's present contents for the backward, wherever torch's would have read a copy.
+
+The caller may then change the tensor in place, or have made it under `inference_mode`.
+"""
+
+import contextlib
+import threading
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.functional_tensor import FunctionalTensor
+
+from flash_ext.ops import library
+from flash_ext.symbolic import surely
+
+_transforms_active = torch._C._are_functorch_transforms_active
+_sharing = threading.Lock()  # the first lazy clone of a storage rewrites that storage's record
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether this is a tensor with memory of its own, in a call that nothing is tracing."""
+    if torch.compiler.is_compiling() or torch._C._is_tracing():
+        return False
+    return type(tensor) in (Tensor, nn.Parameter) and not _transforms_active()
+
+
+def without_repeats(tensor: Tensor) -> Tensor:
+    """A view in which the dimensions that `expand` made have size 1 again."""
+    for dim, stride in enumerate(tensor.stride()):
+        if surely(stride == 0) and surely(tensor.shape[dim] > 1):
+            tensor = tensor.narrow(dim, 0, 1)
+    return tensor
+
+
+def snapshot(tensor: Tensor, *operands: Tensor) -> Tensor:
+    """A copy of `tensor` if it is no larger than the `operands` together, as key padding is.
+
+    A larger tensor shares its memory until someone writes to it. Where torch cannot arrange that,
+    it is returned as it is, and autograd raises if it changes before the backward.
+    """
+    if not is_plain(tensor):
+        compiled = isinstance(tensor, FunctionalTensor) and not torch.compiler.is_exporting()
+        return _in_graph(tensor.detach()) if compiled and tensor.is_cpu else tensor
+    if tensor.requires_grad and not torch.is_grad_enabled():
+        with torch.enable_grad():  # a second derivative reaches `tensor` through its snapshot
+            return snapshot(tensor, *operands)
+    distinct = tensor if tensor.requires_grad else without_repeats(tensor)
+    if distinct.numel() > sum(map(Tensor.numel, operands)):
+        if (shared := _shared(tensor)) is not None:
+            return shared
+        if not tensor.is_inference():
+            return tensor
+    return tensor.clone() if distinct is tensor else distinct.clone().expand_as(tensor)
+
+
+def _shared(tensor: Tensor) -> Tensor | None:
+    # A write moves the writer's memory, so numpy must not hold its address.
+    if tensor.is_cpu and tensor.untyped_storage().resizable():
+        with _sharing, contextlib.suppress(RuntimeError):  # for shared, pinned or mapped memory
+            return torch._lazy_clone(tensor)
+    return None
+
+
+def _empty_with_same_strides(tensor: Tensor) -> Tensor:
+    return tensor.new_empty_strided(tensor.shape, tensor.stride())
+
+
+def _snapshot_kernel(tensor: Tensor) -> Tensor:
+    if tensor.storage_offset() == 0 and (shared := _shared(tensor)) is not None:
+        return shared
+    copy = _empty_with_same_strides(tensor)
+    without_repeats(copy).copy_(without_repeats(tensor))
+    return copy
+
+
+# The compiler would see through a clone, and save the caller's tensor after all.
+library.define("snapshot(Tensor tensor) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
+_in_graph = torch.ops.flash_ext.snapshot.default
+library.impl(_in_graph, _snapshot_kernel, "CPU")
+torch.library.register_fake(_in_graph, _empty_with_same_strides, lib=library)
