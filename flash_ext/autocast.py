@@ -11,7 +11,7 @@ _CASTABLE = (torch.float32, torch.bfloat16, torch.float16)
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
     """The type that autocast gives products on this tensor's device, or None if it is off."""
-    if not torch._C._is_any_autocast_enabled():
+    if tensor.is_cpu and not torch._C._is_any_autocast_enabled():  # which overlooks MPS
         return None
     device = tensor.device.type
     if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):

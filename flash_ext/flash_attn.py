@@ -1,21 +1,22 @@
 """The functions of flash-attn 2 on our kernels. Code for that package changes only its import.
 
 Tensors are `(batch, tokens, heads, width)`, heads are grouped wherever key and value have fewer,
--1 is an unbounded side of a window, and the last query stands at the last key. Results are always
-deterministic. With `return_attn_probs` the result comes with its logsumexp, and with None for the
-weights, which are never built.
+-1 is an unbounded side of a window, and the last query stands at the last key. Results repeat bit
+for bit, which on CUDA takes `deterministic=True`. With `return_attn_probs` the result comes with
+its logsumexp, and with None for the weights, which are never built.
 """
 
 from typing import Any
 
 from torch import Tensor
 
-from flash_ext import checks
+from flash_ext import checks, cuda
 from flash_ext.errors import ArgumentError
 from flash_ext.functional import scaled_dot_product_attention, varlen_attention
 
 
 def _options(
+    q: Tensor,
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
@@ -33,6 +34,7 @@ def _options(
         "window": [None if side < 0 else side for side in window_size],
         "softcap": softcap if softcap > 0 else None,
         "alibi_slopes": alibi_slopes,
+        "block_size": cuda.OWN_TILES if deterministic and q.is_cuda else None,
         "return_lse": return_attn_probs,
         "align": "bottom_right",
         "enable_gqa": True,
@@ -52,13 +54,13 @@ def flash_attn_func(q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) 
     """Then come `dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes,
     deterministic, return_attn_probs`, as in all of these functions.
     """
-    options = _options(*args, **kwargs)
     for name, tensor in (("q", q), ("k", k), ("v", v)):
         checks.dense_tensor(name, tensor)
         if tensor.dim() != 4:
             raise ArgumentError(
                 f"{name} must be (batch, tokens, heads, width), not {tuple(tensor.shape)}"
             )
+    options = _options(q, *args, **kwargs)
     result = scaled_dot_product_attention(
         q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), **options
     )
@@ -94,7 +96,8 @@ def flash_attn_varlen_func(
     """Tensors are `(tokens, heads, width)`. The longest lengths are not needed."""
     if block_table is not None:
         raise ArgumentError("block_table must be None: paged caches are not supported")
-    options = _options(*args, **kwargs)
+    checks.dense_tensor("q", q)
+    options = _options(q, *args, **kwargs)
     result = varlen_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, **options)
     return (
         (result[0].contiguous(), result[1], None) if options["return_lse"] else result.contiguous()
