@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nested._internal.nested_tensor import nested_view_from_values_offsets
 
 from flash_ext.errors import ArgumentError
 
@@ -59,7 +60,6 @@ def pack(name: str, tensor: Tensor) -> Packed:
     return Packed(
         tensor.values(),
         offsets,
-        lambda values: torch.nested.nested_tensor_from_jagged(
-            values, offsets, jagged_dim=jagged_dim, **known
-        ),
+        # Unlike `nested_tensor_from_jagged`, this also runs while a graph is being traced.
+        lambda values: nested_view_from_values_offsets(values, offsets, jagged_dim, **known),
     )

@@ -1,82 +1,196 @@
-"""Sends torch's own SDPA calls on CPU tensors to our kernels."""
+"""Sends torch's own SDPA calls on CPU tensors to our kernels.
+
+The operator is replaced, and not the Python function, which `CausalBias` knows by identity and
+which models import by name. The first block installs the replacements, and they stay: torch's
+dispatcher takes no lock, so removing a kernel crashes any thread that is calling it. Outside a
+block they pass each call on to torch.
+"""
 
 import contextlib
+import functools
 import threading
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import DispatchKey
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.backends.cuda import flash_sdp_enabled, math_sdp_enabled  # the CPU obeys these too
+from torch.compiler import config as compiler
 from torch.nn import attention
+from torch.nn import functional as F
 
+from flash_ext import native, switch
+from flash_ext.derivatives import needs_grad
+from flash_ext.errors import ArgumentError
 from flash_ext.functional import scaled_dot_product_attention
+from flash_ext.symbolic import surely
 
 _SDPA = torch.ops.aten.scaled_dot_product_attention.default
+_FLASH = attention.SDPBackend.FLASH_ATTENTION.value
+_BACKEND_SELECT = torch.DispatchKeySet(DispatchKey.BackendSelect)
+_KEY_PADDING = 1  # torch's `mask_type` for a (batch, keys) mask
+# Keeps graphs that hold our operator apart from torch's own in the compiler's caches on disk.
+_CACHE_TAG = "+flash_ext"
 
-
-def _would_be_unfused(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    *_: Any,
-) -> bool:
-    """Torch's result is then contiguous and may be changed in place, which callers can rely on."""
-    if query.dim() != 4 or dropout_p > 0 or query.shape[-1] != value.shape[-1]:
-        return True
-    return query.shape[0] != key.shape[0] or (
-        mask is not None and (mask.requires_grad or mask.dim() == 3)
-    )
+_library = torch.library.Library("aten", "IMPL")
+_torchs_sdpa = functools.partial(_SDPA._op_dk, DispatchKey.CompositeImplicitAutograd)
+# The key is named so that fake and Vulkan tensors get the CPU's answer too.
+_torchs_choice = functools.partial(torch.ops.aten._fused_sdp_choice.default._op_dk, DispatchKey.CPU)
 
 
 def sdpa_kernel(*arguments: Any, **options: Any) -> Tensor:
-    """A kernel for `aten::scaled_dot_product_attention` that honours `sdpa_kernel(MATH)`."""
-    # Despite its module, this flag is the one that torch's fused CPU kernel obeys.
-    if torch.backends.cuda.flash_sdp_enabled():
-        out = scaled_dot_product_attention(*arguments, **options)
-        return (
-            out.clone(memory_format=torch.contiguous_format)
-            if _would_be_unfused(*arguments)
-            else out
-        )
-    return _SDPA._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *arguments, **options)
+    """A kernel for `aten::scaled_dot_product_attention` that honours `sdpa_kernel(MATH)`.
+
+    Arguments that we refuse go to torch, which either takes them or raises its own error.
+    """
+    if flash_sdp_enabled():
+        try:
+            return _like_torchs(*arguments, **options)
+        except ArgumentError:
+            pass
+    return _torchs_sdpa(*arguments, **options)
+
+
+def _like_torchs(query: Tensor, key: Tensor, value: Tensor, *rest: Any, **options: Any) -> Tensor:
+    """Our result, with the strides that torch's would have, and as free to be changed in place."""
+    operands = query, key, value
+    recorded = needs_grad((*operands, *rest[:1]))
+    contiguous = type(query) is Tensor and query.is_contiguous()  # and so is every result
+    if contiguous and not recorded:
+        return scaled_dot_product_attention(*operands, *rest, **options)
+    if not math_sdp_enabled() or _torchs_choice(*operands, *rest, **options) == _FLASH:
+        out = scaled_dot_product_attention(*operands, *rest, **options)
+        return out if contiguous or out.shape != query.shape else _laid_out_like(query, out)
+    if not recorded:
+        return scaled_dot_product_attention(*operands, *rest, **options).contiguous()
+    return _on_copies(*operands, *rest, **options).clone(memory_format=torch.contiguous_format)
+
+
+def _on_copies(query: Tensor, key: Tensor, value: Tensor, *rest: Any, **options: Any) -> Tensor:
+    """The backward of torch's math back end reads copies of the operands, and not the result."""
+    return scaled_dot_product_attention(query.clone(), key.clone(), value.clone(), *rest, **options)
+
+
+def _laid_out_like(query: Tensor, out: Tensor) -> Tensor:
+    other = torch.empty_like(query)
+    dims = zip(out.shape, out.stride(), other.stride(), strict=True)
+    return other.copy_(out) if any(surely(n > 1) and surely(a != b) for n, a, b in dims) else out
+
+
+def _applies(*tensors: Tensor | None) -> bool:
+    """Whether the override is on, and our operator may stand in for torch's on these tensors."""
+    if not (switch.is_on() and flash_sdp_enabled()) or native.load_error is not None:
+        return False
+    for tensor in tensors:
+        if isinstance(tensor, (FakeTensor, FunctionalTensor)):
+            # An exported program has to run without us.
+            if torch.compiler.is_exporting() or not compiler.cache_key_tag.endswith(_CACHE_TAG):
+                return False
+        elif tensor is not None and tensor._python_dispatch:  # type: ignore[attr-defined]
+            return False  # a subclass that knows only torch's operators
+    return True
+
+
+def _dense(*arguments: Any, **options: Any) -> Tensor:
+    return (sdpa_kernel if _applies(*arguments[:4]) else _torchs_sdpa)(*arguments, **options)
+
+
+def _without_autograd(keys: torch.DispatchKeySet, *arguments: Any, **options: Any) -> Tensor:
+    """Calls under inference mode, on any device."""
+    keys = keys - _BACKEND_SELECT
+    if keys.highestPriorityTypeId() == DispatchKey.CPU:
+        return _dense(*arguments, **options)
+    return _SDPA.redispatch(keys, *arguments, **options)
+
+
+def _jagged(
+    original: Callable[..., Tensor], query: Any, key: Any, value: Any, *rest: Any, **options: Any
+) -> Tensor:
+    """Jagged tensors choose their back end in Python, and never reach the operator."""
+    operands = query, key, value
+    jagged = all(t.layout == torch.jagged and t.is_cpu for t in operands)
+    if jagged and _applies(*(tensor._values for tensor in operands)):
+        with contextlib.suppress(ArgumentError):
+            if not needs_grad(operands):
+                return scaled_dot_product_attention(*operands, *rest, **options)
+            return _on_copies(*operands, *rest, **options).clone()
+    return original(*operands, *rest, **options)
+
+
+def _inference_path(
+    original: Any,
+    keys: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    width: int,
+    heads: int,
+    in_weight: Tensor,
+    in_bias: Tensor,
+    out_weight: Tensor,
+    out_bias: Tensor,
+    mask: Tensor | None = None,
+    need_weights: bool = True,
+    average: bool = True,
+    mask_type: int | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """`aten::_native_multi_head_attention`, which torch's modules call in eval instead of SDPA."""
+    if need_weights or not (query is key is value and _applies()):
+        given = (query, key, value, width, heads, in_weight, in_bias, out_weight, out_bias)
+        return original.call_boxed(keys, *given, mask, need_weights, average, mask_type)
+    projected = F.linear(query, in_weight, in_bias).unflatten(-1, (3, heads, width // heads))
+    if mask is not None:
+        mask = ~mask if mask.dtype == torch.bool else mask
+        mask = mask[:, None, None] if mask_type == _KEY_PADDING else mask
+        mask = mask if mask.dtype in (torch.bool, torch.float32) else mask.to(query.dtype)
+    q, k, v = projected.permute(2, 0, 3, 1, 4)
+    out = scaled_dot_product_attention(q, k, v, mask)
+    return F.linear(out.transpose(1, 2).flatten(2), out_weight, out_bias), None
+
+
+@functools.cache
+def _install() -> None:
+    from torch.nested._internal import ops as jagged
+
+    # With a kernel for "CPU" itself, torch's compilers would stop decomposing the operator.
+    _library.impl(_SDPA, _dense, "AutogradCPU")
+    _library.impl(_SDPA, _without_autograd, "BackendSelect", with_keyset=True)
+    fused = torch.ops.aten._native_multi_head_attention.default
+    kernel = functools.partial(_inference_path, torch.library.get_kernel(fused, "CPU"))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that a kernel is being replaced
+        _library.impl(fused, kernel, "CPU", with_keyset=True)
+    jagged.jagged_scaled_dot_product_attention = functools.partial(
+        _jagged, jagged.jagged_scaled_dot_product_attention
+    )
 
 
 class _Override:
-    """One user's hold on the override, which stays in place until the last is removed.
-
-    The operator is replaced, and not the Python function, which `CausalBias` knows by identity and
-    which models import by name. Torch's fused modules would bypass it, so they are switched off.
-    """
+    """One user's hold on the override, which lasts until the last is removed."""
 
     _lock = threading.Lock()
-    _holders: set["_Override"] = set()  # noqa: RUF012
-    _undo = contextlib.ExitStack()
 
     def __init__(self) -> None:
         with self._lock:
-            if not self._holders:
-                mha = torch.backends.mha
-                self._undo.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
-                mha.set_fastpath_enabled(False)
-                library = self._undo.enter_context(torch.library._scoped_library("aten", "IMPL"))
-                for key in ("AutogradCPU", "CPU"):
-                    library.impl(_SDPA, sdpa_kernel, key)
-            self._holders.add(self)
+            _install()
+            compiler.cache_key_tag += _CACHE_TAG
+            switch.hold(self)
 
     def remove(self) -> None:
         with self._lock:
-            self._holders.discard(self)
-            if not self._holders:
-                self._undo.close()
+            compiler.cache_key_tag = compiler.cache_key_tag.removesuffix(_CACHE_TAG)
+            switch.release(self)
 
 
 @contextlib.contextmanager
 def override_sdpa() -> Iterator[None]:
     """Runs torch's `scaled_dot_product_attention` on our CPU kernels, whoever calls it.
 
-    It applies to the whole process, nests, and restores everything on exit. For the same without a
+    It applies to the whole process, nests, and is safe between threads. For the same without a
     `with` block, call `torch.nn.attention.activate_flash_attention_impl("flash_ext")`.
     """
     override = _Override()

@@ -1,18 +1,25 @@
 """Torch's own SDPA on our kernels, and ours on torch's CUDA kernels."""
 
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
 import torch
-from backends import runs_kernel
+from backends import run_python, runs_kernel
 from layers import layers, tokens
 from oracle import operands
+from torch import nn
 from torch.nn import attention
 from torch.nn import functional as F
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
+from torch.nn.functional import scaled_dot_product_attention as sdpa
+from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils.checkpoint import checkpoint
 
 import flash_ext
-from flash_ext import cuda, reference
+from flash_ext import cuda, direct, reference
+from flash_ext.autocast import autocast_dtype
 from flash_ext.problem import Problem
 
 Q, K, V = operands((2, 2), 9, 20, 8)
@@ -30,18 +37,158 @@ def test_calls_reach_our_kernel(mode, options):
         torch.testing.assert_close(*(torch.autograd.grad(o.sum(), (Q, K, V)) for o in (out, exact)))
 
 
-def test_an_unfused_result_can_still_be_viewed_and_changed():
-    x = Q.transpose(1, 2)
+@pytest.mark.parametrize(
+    "order", [(0, 1, 2, 3), (0, 2, 1, 3), (1, 0, 2, 3), (2, 0, 1, 3), (0, 1, 3, 2)]
+)
+@pytest.mark.parametrize("case", ["fused", "dropout", "mask of 3", "3-D", "shared keys", "grouped"])
+@pytest.mark.parametrize("grad", [False, True])
+def test_results_have_torchs_strides(order, case, grad):
+    q = torch.empty_permuted((2, 4, 5, 8), order).normal_().requires_grad_(grad)
+    inputs, options = {
+        "fused": ((q, q, q), {}),
+        "dropout": ((q, q, q), {"dropout_p": 0.1}),
+        "mask of 3": ((q, q, q, torch.randn(4, 5, 5)), {}),
+        "3-D": ((q[0], q[0], q[0]), {}),
+        "shared keys": ((q, q[:, :1], q[:, :1]), {}),
+        "grouped": ((q, q[:, :2], q[:, :2]), {"enable_gqa": True}),
+    }[case]
     with flash_ext.override_sdpa(), runs_kernel():
-        F.scaled_dot_product_attention(x, x, x, dropout_p=0.1).view(-1).mul_(2).sum().backward()
+        out = sdpa(*inputs, **options)
+    assert out.stride() == sdpa(*inputs, **options).stride()
 
 
-def test_torchs_layer_in_eval():
-    layer, x = layers()[1].eval(), tokens()
-    with torch.no_grad():
-        with flash_ext.override_sdpa(), runs_kernel():
-            out = layer(x)
-        torch.testing.assert_close(out, layer(x))
+@pytest.mark.parametrize("changed", ["query", "key", "mask", "result"])
+def test_what_torchs_math_back_end_lets_callers_change(changed):
+    def gradients():
+        q, k, v = (t[0].clone() for t in (Q, K, V))
+        mask = torch.arange(180.0).view(9, 20).sin()
+        out = sdpa(q, k, v, mask)
+        {"query": q, "key": k, "mask": mask, "result": out}[changed].mul_(2)
+        return torch.autograd.grad(out.sum(), (Q, K, V))
+
+    with flash_ext.override_sdpa(), runs_kernel():
+        ours = gradients()
+    torch.testing.assert_close(ours, gradients())
+
+
+@pytest.mark.filterwarnings("ignore:.*nested.tensor", "ignore:Support for mismatched")
+@pytest.mark.parametrize("norm_first", [False, True])
+@pytest.mark.parametrize("masks", ["none", "padding", "causal", "both"])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_torchs_encoder_in_eval(norm_first, masks, mode):
+    model, x = nn.TransformerEncoder(layers(norm_first=norm_first)[1], 2).eval(), tokens()
+    padding = torch.arange(7) >= torch.tensor([[7], [3], [1]])
+    causal = torch.ones(7, 7, dtype=torch.bool).triu(1)
+    given = {"none": (), "padding": (None, padding), "causal": (causal,), "both": (causal, padding)}
+    skips_padding = masks == "padding" and not norm_first  # on nested tensors, which stay torch's
+    with mode():
+        with flash_ext.override_sdpa(), runs_kernel(not skips_padding):
+            out = model(x, *given[masks])
+        with runs_kernel(False):
+            torch.testing.assert_close(out, model(x, *given[masks]))
+
+
+def test_what_we_refuse_is_left_to_torch():
+    x = torch.randn(3, 4)
+    with flash_ext.override_sdpa():
+        assert sdpa(x, x, x, scale=torch.nan).isnan().all()
+        with pytest.raises(RuntimeError, match="Expected query, key, and value to have the same"):
+            sdpa(x, x.double(), x)
+
+
+def test_a_subclass_that_wraps_tensors_stays_on_torchs_operators():
+    with flash_ext.override_sdpa(), runs_kernel(False):
+        out = sdpa(*(TwoTensor(t.detach(), t.detach()) for t in (Q, K, V)))
+    torch.testing.assert_close(out.a, sdpa(Q, K, V))
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_jagged_tensors(is_causal):
+    parts = [torch.randn(length, 2, 8, requires_grad=True) for length in (3, 20)]
+    x = torch.nested.as_nested_tensor(parts, layout=torch.jagged).transpose(1, 2)
+    with flash_ext.override_sdpa(), runs_kernel():
+        out = sdpa(x, x, x, is_causal=is_causal).transpose(1, 2)
+    assert out.is_contiguous()
+    exact = [sdpa(*[p.transpose(0, 1)] * 3, is_causal=is_causal).transpose(0, 1) for p in parts]
+    results = out.values(), torch.cat(exact)
+    torch.testing.assert_close(*results)
+    torch.testing.assert_close(*(torch.autograd.grad(r.square().sum(), parts) for r in results))
+    with runs_kernel(False):
+        sdpa(x, x, x)
+    with flash_ext.override_sdpa(), runs_kernel(), torch.no_grad():
+        compiled = torch.compile(lambda x: sdpa(x, x, x, is_causal=is_causal), backend="aot_eager")
+        torch.testing.assert_close(compiled(x.detach()).transpose(1, 2).values(), results[1])
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("overridden", ["forward", "backward", "both", "one call"])
+@pytest.mark.parametrize("in_thread", [False, True])
+def test_a_checkpoint_repeats_the_kernel_that_ran(reentrant, overridden, in_thread):
+    def during(*parts):
+        return flash_ext.override_sdpa() if overridden in parts else contextlib.nullcontext()
+
+    def function(x):
+        x = sdpa(x, x, x, dropout_p=0.5)
+        with during("one call"):
+            x = sdpa(x, x, x, dropout_p=0.5)
+        return x.sin()
+
+    def gradient(call):
+        torch.manual_seed(0)
+        x = torch.randn(2, 2, 9, 8, requires_grad=True)
+        with during("forward", "both"), runs_kernel(overridden != "backward"):
+            out = run(call, x)
+        run(function, x * 2)
+        with during("backward", "both"):
+            run(out.sum().backward)
+        return x.grad
+
+    with ThreadPoolExecutor(1) as worker:
+
+        def run(call, *inputs):
+            return worker.submit(call, *inputs).result() if in_thread else call(*inputs)
+
+        repeated = gradient(lambda x: checkpoint(function, x, use_reentrant=reentrant))
+        torch.testing.assert_close(repeated, gradient(function))
+
+
+def test_a_repeat_leaves_the_next_checkpoint_to_torch():
+    def function(x):
+        x = checkpoint(torch.sin, x, use_reentrant=True)  # a node between the two that matter
+        return sdpa(x, x, x, dropout_p=0.5)
+
+    x = torch.randn(2, 9, 8, requires_grad=True)
+    with flash_ext.override_sdpa():
+        out = checkpoint(function, x, use_reentrant=True)
+    with runs_kernel():
+        out.sum().backward()
+    with runs_kernel(False):
+        checkpoint(function, x, use_reentrant=True).sum().backward()
+
+
+def test_other_threads_survive_entering_and_leaving():
+    run_python("""
+        import sys, threading, torch, flash_ext
+        from concurrent.futures import ThreadPoolExecutor
+
+        sys.setswitchinterval(1e-5)
+        x, done = torch.randn(1, 2, 32, 8), threading.Event()
+        exact = flash_ext.reference.attention(x, x, x)
+
+        def attend():
+            while not done.is_set():
+                out = torch.nn.functional.scaled_dot_product_attention(x, x, x)
+                assert torch.allclose(out, exact, atol=1e-5)
+
+        with ThreadPoolExecutor(2) as pool:
+            workers = [pool.submit(attend) for _ in range(2)]
+            for _ in range(3000):
+                with flash_ext.override_sdpa():
+                    x.sum()
+            done.set()
+        [worker.result() for worker in workers]
+        assert flash_ext._C.scores_computed() > 0
+    """)
 
 
 def test_everything_is_restored_even_after_an_error():
@@ -51,7 +198,6 @@ def test_everything_is_restored_even_after_an_error():
         with runs_kernel():
             F.scaled_dot_product_attention(Q, K, V)
         raise KeyError
-    assert torch.backends.mha.get_fastpath_enabled()
     with runs_kernel(False):
         F.scaled_dot_product_attention(Q, K, V).sum().backward()
 
@@ -112,6 +258,8 @@ def test_causal_bias(make, align):
         ({"right": 0, "scale": -1.0}, False),
         ({"left": 3}, False),
         ({"softcap": 1.0}, False),
+        ({"right": 0, "first_query": 3}, False),
+        ({"block_queries": 16, "block_keys": 16}, False),
         ({"mask": torch.zeros(20, requires_grad=True)}, False),
     ],
 )
@@ -123,3 +271,44 @@ def test_what_is_handed_to_torchs_fused_kernels(fields, covered):
     assert (out is not None) == covered
     if covered:
         torch.testing.assert_close(out, flash_ext.functional.solve(problem)[0])
+
+
+@contextlib.contextmanager
+def as_if_on_cuda():
+    """Gives the mock that stands for torch's fused kernels."""
+    with (
+        mock.patch.object(torch.Tensor, "is_cuda", True),
+        mock.patch.object(direct, "extensions", []),
+        mock.patch("torch.backends.cuda.can_use_flash_attention", return_value=True),
+        mock.patch.object(F, "scaled_dot_product_attention", wraps=sdpa) as fused,
+    ):
+        yield fused
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_a_deterministic_call_avoids_torchs_fused_kernels(deterministic):
+    qkv = torch.randn(2, 9, 3, 2, 8)
+    with as_if_on_cuda() as fused, runs_kernel(deterministic):
+        out = flash_ext.flash_attn.flash_attn_qkvpacked_func(qkv, deterministic=deterministic)
+    assert fused.called != deterministic
+    torch.testing.assert_close(out, flash_ext.flash_attn.flash_attn_qkvpacked_func(qkv))
+
+
+def test_torchs_fused_kernels_get_no_tangent_and_no_expanded_mask():
+    with as_if_on_cuda() as fused:
+        torch.func.jvp(lambda q: flash_ext.scaled_dot_product_attention(q, K, V), (Q,), (Q,))
+        assert not fused.called
+        flash_ext.scaled_dot_product_attention(Q, K, V, (torch.arange(20) > 3).expand(2, 2, 9, 20))
+    assert fused.call_args.args[3].shape == (1, 1, 1, 20)
+
+
+@pytest.mark.parametrize("device", ["mps", "xpu", "mtia", "maia", "hpu", "cuda"])
+def test_autocast_on_other_devices(device):
+    x = mock.Mock(is_cpu=False, device=torch.device(device))
+    assert autocast_dtype(x) is None
+    torch.set_autocast_enabled(device, True)
+    try:
+        assert autocast_dtype(x) == torch.get_autocast_dtype(device)
+        assert autocast_dtype(Q) is None
+    finally:
+        torch.set_autocast_enabled(device, False)
