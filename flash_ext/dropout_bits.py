@@ -13,9 +13,12 @@ _WORD = 0xFFFFFFFF
 _FIRST_MULTIPLIER, _SECOND_MULTIPLIER = 0x85EBCA6B, 0xC2B2AE35
 
 
-def draw_seed() -> Tensor:
-    """A seed from torch's CPU generator: a tensor, so that compiled graphs draw it on each call."""
-    return torch.randint(2**62, (), dtype=torch.int64, device="cpu")
+def draw_seed(shard: int = 0) -> Tensor:
+    """A seed from torch's CPU generator: a tensor, so that compiled graphs draw it on each call.
+
+    Generators that are in step give each `shard` a different seed, and stay in step.
+    """
+    return torch.randint(shard, 2**62 + shard, (), dtype=torch.int64, device="cpu")
 
 
 def gain(probability: float) -> float:

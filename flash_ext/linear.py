@@ -152,7 +152,8 @@ def fused_linear(
     residual: Tensor | None = None,
     dropout_p: float = 0.0,
     activation: int = Activation.NONE,
+    shard: int = 0,
 ) -> Tensor:
-    """The operator's result, for tensors of one dtype."""
-    seed = dropout_bits.draw_seed() if dropout_p > 0 else None
+    """The operator's result, for tensors of one dtype. Each `shard` has a dropout of its own."""
+    seed = dropout_bits.draw_seed(shard) if dropout_p > 0 else None
     return _forward(x, weight, bias, residual, seed, dropout_p, activation)[0]

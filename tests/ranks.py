@@ -11,6 +11,7 @@ from layers import layers, tokens
 from oracle import check, random
 from torch import distributed as dist
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import flash_ext
 from flash_ext import _C, vulkan  # noqa: F401
@@ -182,6 +183,49 @@ def models():
         ours(x, causal | causal.T, None, True)
     with pytest.raises(ValueError, match=r"call flash_ext\.convert first"):
         sequence_parallel(theirs)
+
+
+def _differs_between_ranks(tensor):
+    gathered = [None] * dist.get_world_size()
+    dist.all_gather_object(gathered, tensor.detach())
+    return not torch.equal(*gathered)
+
+
+def dropouts():
+    """All ranks have the same seed and the same tokens, so that only dropout tells them apart."""
+    for name in ("dropout", "dropout1", "dropout2", "before", "after"):
+        for hooked in (False, True):
+            layer = layers()[0]
+            model = nn.Sequential(nn.Dropout(0.0), layer, nn.AlphaDropout(0.0))
+            model = copy.deepcopy(sequence_parallel(model))
+            dropout = {"before": model[0], "after": model[2]}.get(name) or getattr(model[1], name)
+            x = tokens(2, 6)
+            dropout.p = 0.5
+            if hooked:
+                dropout.register_forward_hook(lambda *_: None)
+            outputs = []
+            model[1].register_forward_pre_hook(lambda _, inputs, to=outputs: to.append(inputs[0]))
+            out = model(x)
+            # Attention would blur the difference, and the order of its sums makes one of its own.
+            assert _differs_between_ranks(
+                (outputs[0] if name == "before" else out).round(decimals=6)
+            )
+            assert not _differs_between_ranks(model.eval()(x).round(decimals=6))
+
+    model = sequence_parallel(nn.Sequential(nn.Dropout(0.3), layers(dropout=0.3)[0]))
+    x, results = shard(tokens(2, 7), 1).detach().requires_grad_(), []
+    for reentrant in (None, False, True):
+        torch.manual_seed(0)
+        out = model(x) if reentrant is None else checkpoint(model, x, use_reentrant=reentrant)
+        out.square().sum().backward()
+        results.append(x.grad)
+        x.grad = None
+        assert not _differs_between_ranks(torch.get_rng_state())
+    torch.testing.assert_close(results[1:], results[:1] * 2)
+
+    with torch.inference_mode():
+        padding = torch.zeros(x.shape[:2], dtype=torch.bool)
+    model[1](x, None, padding).sum().backward()
 
 
 if __name__ == "__main__":

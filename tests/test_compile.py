@@ -1,5 +1,6 @@
 """opcheck, torch.compile, export, TorchScript, FX and ONNX."""
 
+import contextlib
 import io
 
 import pytest
@@ -8,6 +9,8 @@ import torch._inductor.config
 from backends import runs_kernel
 from layers import WIDTH, assert_same, layers, outcome, tokens
 from oracle import random
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.nn.attention.bias import causal_lower_right
 
 import flash_ext
@@ -183,6 +186,107 @@ def test_export(strict):
     with runs_kernel():
         results = [outcome(m, x, None, padding(3, 50))[:2] for m in (module, theirs)]
     torch.testing.assert_close(*results)
+
+
+class Kept(torch.nn.Module):
+    """Calls `function` on the rows that `keep` picks, whose number only the data tells."""
+
+    def __init__(self, function, *modules):
+        super().__init__()
+        self.function, self.parts = function, torch.nn.ModuleList(modules)
+
+    def forward(self, x, keep):
+        return self.function(x[keep], x, keep, *self.parts)
+
+
+def _heads(x):
+    return x.unflatten(-1, (2, -1)).transpose(-2, -3)
+
+
+_attend = flash_ext.scaled_dot_product_attention
+UNBACKED = {
+    "batch": lambda kept, x, keep, layer: layer(kept, None, kept[..., 0] > 1),
+    "tokens": lambda kept, x, keep, layer: layer(kept[:, 0], is_causal=True),
+    "tokens with masks": lambda kept, x, keep, layer: layer(
+        kept.transpose(0, 1), kept[:, 0] @ kept[:, 1].T, kept[..., 0].T
+    ),
+    "keys": lambda kept, x, keep, layer: layer.self_attn(
+        x[0], kept[:, 0], x[keep][:, 1], x[keep][:, 0, 0], False
+    )[0],
+    "weights": lambda kept, x, keep, layer: layer.self_attn(
+        x[0], kept[:, 0], kept[:, 1], kept[:, 0, 0]
+    )[0],
+    "function, batch": lambda kept, x, keep, _: _attend(*[_heads(kept)] * 3),
+    "function, inner batch": lambda kept, x, keep, _: _attend(
+        *[_heads(kept.transpose(0, 1).contiguous().transpose(0, 1))] * 3
+    ),
+    "function, tokens": lambda kept, x, keep, _: _attend(
+        *[_heads(kept.transpose(0, 1))] * 3, kept[:, 0, 0], is_causal=True
+    ),
+    "function, shared keys": lambda kept, x, keep, _: _attend(kept, x[:1], x[0]),
+    "function, two selections": lambda kept, x, keep, _: _attend(kept, x[keep.clone()], kept),
+    "function, grouped": lambda kept, x, keep, _: _attend(
+        kept, x[keep.clone()], kept, enable_gqa=True
+    ),
+    "packed": lambda kept, x, keep, _: flash_ext.varlen_attention(
+        kept, kept, kept, *[torch.stack([keep.sum() * 0, keep.sum()])] * 2
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "how"),
+    [(name, how) for name in UNBACKED for how in ("export", "aot_eager")] + [("batch", "inductor")],
+)
+def test_sizes_that_depend_on_data(name, how):
+    model, x = Kept(UNBACKED[name], layers(activation="gelu")[0]), tokens(5, 3)
+    selections = [torch.arange(5) < count for count in (4, 2, 1, 0)]
+    if how == "export":
+        traced = torch.export.export(model, (x, selections[0])).module()
+    else:
+        traced = torch.compile(model, backend=how, fullgraph=True)
+    for keep in selections:
+        with runs_kernel(name != "weights" and bool(keep.any())):
+            results = outcome(traced, x, keep)
+        torch.testing.assert_close(results[:2], outcome(model, x, keep)[:2])
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (0, 2, 1), (2, 0, 1), (1, 0, 2)])
+@pytest.mark.parametrize("unbacked", range(3))
+def test_fake_strides_are_the_kernels_where_a_size_depends_on_data(order, unbacked):
+    def strides(size):
+        shape = [size if dim == unbacked else 3 for dim in range(3)]
+        x = torch.empty([*(shape[dim] for dim in order), 4])
+        x = x.permute(*(order.index(dim) for dim in range(3)), 3)
+        return ops.attention(*Problem(x, x, x), False, False)[0].stride()
+
+    with FakeTensorMode(shape_env=(sizes := ShapeEnv())):
+        size = sizes.create_unbacked_symint()
+        torch._check(size >= 0)
+        fake = strides(size)
+    values = [s if type(s) is int else s.node.expr.subs(size.node.expr, 5) for s in fake]
+    assert tuple(values) == strides(5)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_the_override_leaves_no_trace_in_exports_and_caches(mode):
+    model, x = Kept(lambda kept, *_: _overridden(kept)), torch.randn(2, 5, 4)
+    with flash_ext.override_sdpa():
+        program = torch.export.export(model, (x, torch.tensor([True, True])))
+        graphs = [program.run_decompositions().graph]
+    for graph in map(str, [*graphs, program.run_decompositions().graph]):
+        assert "flash_ext" not in graph
+        assert "scaled_dot_product_attention" not in graph
+    for overridden in (True, False, True):
+        torch.compiler.reset()
+        with (
+            torch._functorch.config.patch(enable_autograd_cache=True),
+            torch._inductor.config.patch(fx_graph_cache=True),
+            flash_ext.override_sdpa() if overridden else contextlib.nullcontext(),
+            runs_kernel(overridden),
+            mode(),
+        ):
+            torch.compile(_overridden)(x[None])
 
 
 @pytest.mark.parametrize("how", ["script", "trace"])

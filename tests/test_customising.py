@@ -44,7 +44,7 @@ class Operators(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("batch_first", [False, True])
-def test_a_stock_layer_runs_fused_and_copies_nothing(batch_first):
+def test_a_stock_layer_runs_fused_and_copies_no_activation(batch_first):
     layer, x, padding = (
         layers(dropout=0.1, batch_first=batch_first)[0],
         tokens(5, 5),
@@ -53,8 +53,9 @@ def test_a_stock_layer_runs_fused_and_copies_nothing(batch_first):
     with Operators() as operators:
         layer(x, padding, padding)
     norm, linear = "aten::native_layer_norm", "flash_ext::linear"
-    ran = [name for name in operators.names if name != "aten::randint"]
-    assert ran == [norm, linear, "flash_ext::attention", linear, norm, linear, linear]
+    ran = [name for name in operators.names if not name.startswith("aten::randint")]
+    masks = ["aten::clone"] * 2
+    assert ran == [norm, linear, "flash_ext::attention", *masks, linear, norm, linear, linear]
 
 
 def _doubled(value):
@@ -86,7 +87,58 @@ def test_global_hooks_see_every_submodule():
     ):
         for layer in layers():
             layer(tokens())
+    seen.remove("NonDynamicallyQuantizableLinear")  # out_proj, which torch never calls
     assert seen[: len(seen) // 2] == seen[len(seen) // 2 :]
+
+
+def _dense_or_nested(x, form):
+    return x if form == "dense" else torch.nested.as_nested_tensor(list(x), layout=form)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("form", ["dense", torch.jagged, torch.strided], ids=str)
+@pytest.mark.parametrize("call", ["layer", "attention", "attention with weights"])
+@pytest.mark.parametrize("change", ["forward", "patched", "wrapped"])
+def test_the_output_projection_is_called(form, call, change):
+    (ours, theirs), x = layers(), tokens()
+    if change == "wrapped":
+        ours.self_attn.out_proj = nn.Sequential(ours.self_attn.out_proj)
+    HOOKS.get(change, HOOKS["forward"])(ours.self_attn.out_proj)
+    for parameter in theirs.self_attn.out_proj.parameters():
+        parameter.data *= 2
+
+    def run(layer, x):
+        if call == "layer":
+            return layer(x)
+        return layer.self_attn(x, x, x, need_weights=call != "attention")[0]
+
+    out = run(ours, _dense_or_nested(x, form))
+    torch.testing.assert_close(torch.stack(out.unbind()), run(theirs, x))
+
+
+def test_lora_on_the_output_projection():
+    import peft
+
+    (ours, theirs), x = layers(), tokens()
+    config = peft.LoraConfig(r=2, target_modules=["out_proj"], init_lora_weights=False)
+    ours = peft.get_peft_model(nn.Sequential(ours), config)
+    with runs_kernel():
+        out = ours(x)
+    out.square().sum().backward()
+    assert all(p.grad.any() for p in ours.parameters() if p.requires_grad)
+    theirs.load_state_dict(ours.merge_and_unload()[0].state_dict())
+    torch.testing.assert_close(out, theirs(x))
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_offloading(norm_first):
+    import accelerate
+
+    (ours, theirs), x = layers(norm_first=norm_first), tokens()
+    accelerate.cpu_offload(ours, torch.device("cpu"))
+    assert ours.self_attn.out_proj.weight.is_meta
+    with runs_kernel():
+        torch.testing.assert_close(ours(x), theirs(x))
 
 
 class Shifted(nn.Linear):

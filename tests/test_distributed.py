@@ -17,6 +17,7 @@ LOOPBACK = child_environment(GLOO_SOCKET_IFNAME="lo")
     [
         ("results", 1),
         ("results+disagreements+models", 2),
+        ("dropouts", 2),
         ("results+a_rank_dies", 3),
         ("results+work+subgroups", 4),
         pytest.param("on_vulkan", 2, marks=pytest.mark.vulkan),

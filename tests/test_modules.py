@@ -146,6 +146,79 @@ def test_is_causal_needs_no_mask(device, training):
     assert torch.equal(ours.self_attn(x, x, x, is_causal=True)[1][0].cpu() == 0, mask)
 
 
+@pytest.mark.parametrize("queries", [3, 10])
+@pytest.mark.parametrize("need_weights", [False, True])
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize("mode", ["train", "eval", "inference path"])
+@pytest.mark.parametrize("make_mask", [blocked, bias])
+def test_is_causal_is_only_a_hint(queries, need_weights, padded, mode, make_mask):
+    """Torch follows either the hint or the mask, and which depends on all of these."""
+    pair = twins("MultiheadAttention", WIDTH, HEADS, batch_first=True, dtype=torch.float64)
+    x = tokens(3, 10)
+    inputs = (x if queries == 10 else x[:, -queries:].detach().requires_grad_(), x, x)
+    options = {"attn_mask": make_mask(queries, 10).detach(), "need_weights": need_weights}
+    options["key_padding_mask"] = blocked(3, 10) if padded else None
+    torch.backends.mha.set_fastpath_enabled(True)
+    with torch.set_grad_enabled(mode != "inference path"):
+        assert_same(*(m.train(mode == "train") for m in pair), *inputs, is_causal=True, **options)
+
+
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("options", [{}, {"bias": False}, {"activation": F.silu}], ids=str)
+@pytest.mark.parametrize("hooked", [False, True])
+def test_the_layer_takes_the_hint_as_torchs_does(padded, training, options, hooked):
+    pair = [layer.train(training) for layer in layers(**options)]
+    for layer in pair if hooked else []:
+        layer.norm1.register_forward_hook(lambda *_: None)
+    torch.backends.mha.set_fastpath_enabled(True)
+    with torch.no_grad(), runs_kernel():
+        assert_same(*pair, tokens(), blocked(7, 7), blocked(3, 7) if padded else None, True)
+
+
+def test_masks_that_torch_takes_without_checking_them():
+    ours, theirs = layers()
+    assert_same(ours, theirs, tokens(), blocked(100, 100), None, True)
+    torch.backends.mha.set_fastpath_enabled(True)
+    with torch.no_grad():
+        assert_same(ours.eval(), theirs.eval(), tokens(), blocked(3, 7, 7), blocked(3, 7))
+
+
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+@pytest.mark.parametrize("need_weights", [False, True])
+@pytest.mark.parametrize("batch_first", [False, True])
+@pytest.mark.parametrize("hider", ["padding", "float padding", "mask", "per head", "is_causal"])
+def test_keys_that_nobody_sees_may_hold_anything(poison, need_weights, batch_first, hider):
+    module = flash_ext.MultiheadAttention(WIDTH, HEADS, batch_first=batch_first).double()
+    hidden = torch.arange(9) >= 5
+    options = {
+        "padding": {"key_padding_mask": hidden.expand(2, 9)},
+        "float padding": {"key_padding_mask": torch.where(hidden, -torch.inf, 0).expand(2, 9)},
+        "mask": {"attn_mask": blocked(5, 9) | hidden},
+        "per head": {"attn_mask": blocked(2 * HEADS, 5, 9) | hidden},
+        "is_causal": {"is_causal": True},
+    }[hider]
+    query, key, value, results = tokens(2, 5), tokens(2, 9), tokens(2, 9), []
+    for contents in (1.0, poison):
+        key.data[:, hidden] = value.data[:, hidden] = contents
+        inputs = [x if batch_first else x.transpose(0, 1) for x in (query, key, value)]
+        results.append(outcome(module, *inputs, need_weights=need_weights, **options))
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("poisoned", ["key", "value"])
+def test_with_weights_nan_reaches_only_the_queries_that_see_it(poisoned):
+    module = flash_ext.MultiheadAttention(WIDTH, HEADS, dtype=torch.float64)
+    inputs, results = {name: tokens(6) for name in ("query", "key", "value")}, []
+    for contents in (1.0, torch.nan):
+        inputs[poisoned].data[4] = contents
+        out, weights = module(**inputs, attn_mask=torch.ones(6, 6, dtype=torch.bool).triu(1))
+        (grad,) = torch.autograd.grad(out[:4].sum(), inputs["query"])
+        results.append([out[:4], weights[:4], grad[:4]])
+    torch.testing.assert_close(*results)
+    assert out[4:].isnan().all()
+
+
 def test_eval_is_as_training_where_torchs_fast_path_is_not():
     ours, theirs = layers(dtype=torch.float32)
     x, mask, padding = tokens(dtype=torch.float32), torch.randn(7, 7), torch.zeros(3, 7)

@@ -5,11 +5,13 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch import distributed as dist
 
 from flash_ext.distributed import functional
 from flash_ext.distributed.layout import Layout, check_layout
 from flash_ext.errors import ArgumentError
 from flash_ext.modules.attention import MultiheadAttention, describe
+from flash_ext.modules.shard_dropout import ShardDropout
 from flash_ext.modules.unfused import additive
 from flash_ext.problem import Problem
 
@@ -28,6 +30,9 @@ class _AcrossRanks:
 
     def __deepcopy__(self, memo: Any) -> "_AcrossRanks":
         return self  # a process group cannot be copied
+
+    def rank(self) -> int:
+        return dist.get_rank(self.group)
 
     def __call__(
         self,
@@ -60,7 +65,8 @@ def sequence_parallel(model: Model, group: Any = None, *, layout: Layout = "cont
     """Makes every `flash_ext` attention in `model` attend across the shards that `group` holds.
 
     Each rank then feeds the model its shard of the tokens, and of any padding mask. A parameter's
-    gradient is the sum of the ranks', which `DistributedDataParallel` can take. Returns `model`.
+    gradient is the sum of the ranks', which `DistributedDataParallel` can take. Dropout modules
+    draw a pattern of their own on each rank, even from the same seed. Returns `model`.
     """
     check_layout(layout)
     found = {name: m for name, m in model.named_modules() if isinstance(m, nn.MultiheadAttention)}
@@ -75,6 +81,11 @@ def sequence_parallel(model: Model, group: Any = None, *, layout: Layout = "cont
             raise ArgumentError(
                 f"{name} has add_bias_kv or add_zero_attn, which every rank would repeat"
             )
+    ranks = _AcrossRanks(group, layout)
     for module in found.values():
-        module._tiled_across_ranks = _AcrossRanks(group, layout)  # type: ignore[assignment]
+        module._tiled_across_ranks = ranks  # type: ignore[assignment]
+    for part in model.modules():
+        # Dropout1d and its kin drop whole channels, which the shards have to agree on.
+        if isinstance(part, (nn.Dropout, nn.AlphaDropout)):
+            part.forward = ShardDropout(part, ranks.rank)  # type: ignore[method-assign]
     return model

@@ -5,9 +5,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from flash_ext import checks, functional, nested
+from flash_ext.derivatives import needs_grad
 from flash_ext.errors import ArgumentError
-from flash_ext.modules import fusion, fx, unfused
+from flash_ext.modules import fusion, fx, masking, unfused
 from flash_ext.problem import UNBOUNDED, Problem
+from flash_ext.snapshots import is_plain
+from flash_ext.symbolic import match, surely_equal
 
 
 class MultiheadAttention(nn.MultiheadAttention):
@@ -39,13 +42,18 @@ class MultiheadAttention(nn.MultiheadAttention):
                 return fx.call_as_leaf(self, *arguments, average_attn_weights, is_causal)
             if isinstance(query, Tensor) and query.is_nested:
                 return _forward_nested(self, *arguments, average_attn_weights, is_causal)
+            if is_causal and attn_mask is not None:
+                is_causal = not masking.attention_ignores_hint(self, query, key, value, attn_mask)
+            query, key, value = own_inputs(self, query, key, value)
         out, weights = self._tiled_before_projection(
             query, key, value, key_padding_mask, need_weights, attn_mask, is_causal
         )
         if weights is not None:
             weights = weights.mean(1) if average_attn_weights else weights
             weights = weights if query.dim() == 3 else weights.squeeze(0)
-        return _linear(out, self.out_proj.weight, self.out_proj.bias), weights
+        if not torch.jit.is_scripting():
+            return fusion.apply(self.out_proj, out), weights
+        return self.out_proj(out), weights
 
     def _tiled_before_projection(
         self,
@@ -62,23 +70,33 @@ class MultiheadAttention(nn.MultiheadAttention):
 
         `offsets` are those of the queries and of the keys, if unbatched inputs hold many sequences.
         """
+        if not self._tiled_is_sharded():
+            trusted = key_padding_mask is None and not need_weights
+            attn_mask, is_causal = _mask_or_hint(attn_mask, is_causal, trusted)
         if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript skips only this exact form)
             if not torch.jit.is_tracing():
-                _check(self, query, key, value, key_padding_mask, attn_mask)
-        q, k, v = [self._tiled_heads_first(x) for x in self._tiled_project(query, key, value)]
+                attn_mask = _check(self, query, key, value, key_padding_mask, attn_mask)
+        batch = query.size(0 if self.batch_first else 1) if query.dim() == 3 else 1
         if attn_mask is not None and attn_mask.dim() == 3:
-            attn_mask = attn_mask.unflatten(0, [q.size(0), self.num_heads])
+            attn_mask = attn_mask.unflatten(0, [batch, self.num_heads])
         if key_padding_mask is not None:
-            key_padding_mask = key_padding_mask.reshape(q.size(0), 1, 1, k.size(2))
+            key_padding_mask = key_padding_mask.reshape(batch, 1, 1, key_padding_mask.size(-1))
         masks = [attn_mask, key_padding_mask]
+        if not torch.jit.is_scripting():  # noqa: SIM102
+            if not (query is key and key is value) and offsets is None:
+                key, value = _blank_hidden(self, query, key, value, masks, is_causal)
+        q, k, v = [self._tiled_heads_first(x) for x in self._tiled_project(query, key, value)]
         if self.bias_k is not None or self.add_zero_attn:
-            # Torch follows the mask here, which shows the extra keys that the causal rule hides.
-            if attn_mask is not None and (need_weights or key_padding_mask is not None):
-                is_causal = False
             k, v, masks = self._tiled_append_keys(k, v, masks)
 
         out, weights = self._tiled_attend(q, k, v, masks, is_causal, need_weights, offsets)
         return self._tiled_merge_heads(out, query.dim() == 3), weights
+
+    def _tiled_is_sharded(self) -> bool:
+        """Its mask then covers one shard, and only the causal rule says what the others see."""
+        if not torch.jit.is_scripting():
+            return self._tiled_across_ranks is not None
+        return False
 
     def _tiled_project(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
         """Query, key and value, each as `(..., H, D)`."""
@@ -148,10 +166,69 @@ class MultiheadAttention(nn.MultiheadAttention):
         return unfused.attention(q, k, v, masks, dropout_p, causal, need_weights)
 
 
+def _mask_or_hint(mask: Tensor | None, causal: bool, trusted: bool) -> tuple[Tensor | None, bool]:
+    """As in torch, `is_causal` is a hint that the mask is causal, and only one of them is used."""
+    if causal and (trusted or mask is None):
+        return None, True
+    return mask, False
+
+
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if not torch.jit.is_scripting():
         return fusion.linear(x, weight, bias)
     return F.linear(x, weight, bias)
+
+
+def _learns_projection(module: MultiheadAttention) -> bool:
+    packed = module.in_proj_weight
+    separate = module.q_proj_weight, module.k_proj_weight, module.v_proj_weight
+    return needs_grad(separate if packed is None else [packed])
+
+
+def own_inputs(
+    module: MultiheadAttention, query: Tensor, key: Tensor, value: Tensor
+) -> list[Tensor]:
+    """Copies of the inputs that torch's module copies, as `x += attention(x, x, x)[0]` needs.
+
+    Torch puts the tokens first, and its projection then saves a contiguous copy.
+    """
+
+    def own(x: Tensor) -> Tensor:
+        if not is_plain(x) or x.is_nested or x.dim() != 3:
+            return x
+        return x if (x.transpose(0, 1) if module.batch_first else x).is_contiguous() else x.clone()
+
+    if not torch.is_grad_enabled() or not _learns_projection(module):
+        return [query, key, value]
+    q = own(query)
+    k = q if key is query else own(key)
+    return [q, k, k if value is key else own(value)]
+
+
+def _blank_hidden(
+    module: MultiheadAttention,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    masks: list[Tensor | None],
+    causal: bool,
+) -> tuple[Tensor, Tensor]:
+    """Key and value with zeros for the tokens that no query sees.
+
+    The projection's gradient multiplies those by zero, which would let NaN in padding through.
+    """
+    if not torch.is_grad_enabled() or unfused.exporting() or not _learns_projection(module):
+        return key, value
+    if module._tiled_is_sharded():
+        masks, causal = masks[1:], False
+    along = 1 if key.dim() == 3 and module.batch_first else 0
+    hidden = masking.hidden_keys(masks, causal, query.shape[along], key.shape[along], key.device)
+    if hidden is None:
+        return key, value
+    if along == 0:
+        hidden = hidden.T if key.dim() == 3 else hidden[0]
+    blanked = key.masked_fill(hidden[..., None], 0)
+    return blanked, blanked if value is key else value.masked_fill(hidden[..., None], 0)
 
 
 def describe(
@@ -206,7 +283,7 @@ def _forward_nested(
         out, _ = module._tiled_before_projection(
             q.values, k.values, v.values, None, False, None, is_causal, [q.offsets, k.offsets]
         )
-        return q.nest(_linear(out, module.out_proj.weight, module.out_proj.bias)), None
+        return q.nest(fusion.apply(module.out_proj, out)), None
 
     (query, is_query), (key, is_key), (value, _) = q.padded(), k.padded(), v.padded()
     if not module.batch_first:
@@ -226,7 +303,8 @@ def _check(
     value: Tensor,
     key_padding_mask: Tensor | None,
     attn_mask: Tensor | None,
-) -> None:
+) -> Tensor | None:
+    """Returns `attn_mask`, with a dimension for the heads if it has one matrix per sample."""
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         checks.dense_tensor(name, tensor)
     if query.dim() not in (2, 3) or not query.dim() == key.dim() == value.dim():
@@ -234,16 +312,23 @@ def _check(
             f"all need 2 or all 3 dimensions, but {checks.shapes(query, key, value)}"
         )
     widths = (module.embed_dim, module.kdim, module.vdim)
-    if (query.shape[-1], key.shape[-1], value.shape[-1]) != widths:
+    if not match((query.shape[-1], key.shape[-1], value.shape[-1]), widths):
         raise ArgumentError(f"the widths must be {widths}, but {checks.shapes(query, key, value)}")
     along = 1 if query.dim() == 3 and module.batch_first else 0
     batch = (query.shape[1 - along],) if query.dim() == 3 else ()
-    if key.shape[:-1] != value.shape[:-1] or (batch and batch[0] != key.shape[1 - along]):
+    if not match(key.shape[:-1], value.shape[:-1]) or (
+        batch and not match(batch, [key.shape[1 - along]])
+    ):
         raise ArgumentError(f"batch sizes or lengths differ: {checks.shapes(query, key, value)}")
     scores = (query.shape[along], key.shape[along])
     heads = module.num_heads * (batch[0] if batch else 1)
     _check_mask("key_padding_mask", key_padding_mask, query, [(*batch, scores[1])])
+    if batch and not module.training and isinstance(attn_mask, Tensor):  # noqa: SIM102
+        if surely_equal(attn_mask.shape, (*batch, *scores)):  # torch's inference path takes these
+            _check_mask("attn_mask", attn_mask, query, [(*batch, *scores)])
+            return attn_mask[:, None]
     _check_mask("attn_mask", attn_mask, query, [scores, (heads, *scores)])
+    return attn_mask
 
 
 def _check_mask(
@@ -255,6 +340,6 @@ def _check_mask(
     checks.same_device(name, mask, query)
     if mask.dtype != torch.bool and not mask.is_floating_point():
         raise ArgumentError(f"{name} must be boolean or floating-point, not {mask.dtype}")
-    if not any(mask.dim() == len(shape) and tuple(mask.shape) == shape for shape in shapes):
+    if not any(match(mask.shape, shape) for shape in shapes):
         expected = " or ".join(map(str, shapes))
         raise ArgumentError(f"{name} must have shape {expected}, not {tuple(mask.shape)}")

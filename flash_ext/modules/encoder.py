@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from flash_ext import checks, nested
-from flash_ext.modules import fusion, fx, unfused
-from flash_ext.modules.attention import MultiheadAttention, packs
+from flash_ext.modules import fusion, fx, masking, unfused
+from flash_ext.modules.attention import MultiheadAttention, own_inputs, packs
 
 
 class TransformerEncoderLayer(nn.TransformerEncoderLayer):
@@ -73,6 +73,9 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
         causal: bool,
         offsets: list[Tensor] | None,
     ) -> Tensor:
+        if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript skips only this exact form)
+            if causal and mask is not None and masking.layer_ignores_hint(self, x):
+                causal = False
         if self.norm_first:
             x = self._tiled_add_attention(x, self.norm1(x), mask, padding, causal, offsets)
             return self._tiled_add_feed_forward(x, self.norm2(x))
@@ -88,15 +91,14 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
         causal: bool,
         offsets: list[Tensor] | None,
     ) -> Tensor:
-        if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript skips only this exact form)
+        if not torch.jit.is_scripting():  # noqa: SIM102
             if _has_stock_attention(self):
-                attention, out_proj = self.self_attn, self.self_attn.out_proj
+                attention: Any = self.self_attn
+                x = x if self.norm_first else own_inputs(attention, x, x, x)[0]
                 x, _ = attention._tiled_before_projection(
                     x, x, x, padding, False, mask, causal, offsets
-                )  # type: ignore[operator]
-                return fusion.linear(
-                    x, out_proj.weight, out_proj.bias, self.dropout1, residual=residual
                 )
+                return fusion.apply(attention.out_proj, x, self.dropout1, residual=residual)
         mask, padding = _as_floats(mask, x), _as_floats(padding, x)
         return residual + self._sa_block(x, mask, padding, is_causal=causal)
 
@@ -108,6 +110,7 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
         return residual + self._ff_block(x)
 
 
+_ATTENTION = MultiheadAttention.forward
 _BLOCKS = {name: getattr(nn.TransformerEncoderLayer, name) for name in ("_sa_block", "_ff_block")}
 
 
@@ -119,8 +122,8 @@ def _may_fuse(layer: nn.Module, block: str) -> bool:
 
 def _has_stock_attention(layer: TransformerEncoderLayer) -> bool:
     attention = layer.self_attn
-    stock = type(attention) is MultiheadAttention and fusion.unhooked(attention)
-    return stock and _may_fuse(layer, "_sa_block")
+    stock = type(attention) is MultiheadAttention and MultiheadAttention.forward is _ATTENTION
+    return stock and fusion.unhooked(attention) and _may_fuse(layer, "_sa_block")
 
 
 def _runs_packed(layer: TransformerEncoderLayer, *masks: Tensor | None) -> bool:

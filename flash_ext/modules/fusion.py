@@ -7,13 +7,18 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.modules import module as hooks
+from torch.nn.modules.linear import NonDynamicallyQuantizableLinear as OutputProjection
 
 from flash_ext import checks, native
 from flash_ext.autocast import autocast_dtype, cast
 from flash_ext.linear import Activation, fused_linear
+from flash_ext.modules.shard_dropout import ShardDropout
+from flash_ext.symbolic import surely_equal
 
 # As they are at import, so that a class which is patched later is called again.
-_FORWARDS = {kind: kind.forward for kind in (nn.Linear, nn.Dropout, nn.ReLU, nn.GELU)}
+_FORWARDS = {
+    kind: kind.forward for kind in (nn.Linear, OutputProjection, nn.Dropout, nn.ReLU, nn.GELU)
+}
 
 
 def unhooked(module: nn.Module) -> bool:
@@ -27,7 +32,7 @@ def unhooked(module: nn.Module) -> bool:
         or hooks._global_forward_pre_hooks
         or hooks._global_backward_hooks
         or hooks._global_backward_pre_hooks
-        or "forward" in module.__dict__
+        or ("forward" in module.__dict__ and not ShardDropout.is_only_patch(module.forward))
     )
 
 
@@ -76,22 +81,23 @@ def linear(
         x = x if weight is None else fused_linear(x, weight, bias)
         return linear(activation(x), None, None, dropout)  # type: ignore[misc]
     else:
-        dropout_p, added = 0.0, None
+        dropout_p, shard, added = 0.0, 0, None
         if _is_stock(dropout, nn.Dropout):
             dropout_p = checks.probability("dropout", dropout.p) if dropout.training else 0.0
+            shard = dropout.forward.rank() if "forward" in dropout.__dict__ else 0
             dropout = None
         if dropout is None and residual is not None and residual.dtype == x.dtype:
             width = x.shape[-1] if weight is None else weight.shape[0]
-            if residual.shape == (*x.shape[:-1], width):
+            if surely_equal(residual.shape, (*x.shape[:-1], width)):
                 added, residual = residual, None
         if weight is not None or added is not None or dropout_p > 0 or kind != Activation.NONE:
-            x = fused_linear(x, weight, bias, added, dropout_p, kind)
+            x = fused_linear(x, weight, bias, added, dropout_p, kind, shard)
     x = x if dropout is None else dropout(x)
     return x if residual is None else residual + x
 
 
-def apply(module: Any, x: Tensor, dropout: Any, **rest: Any) -> Tensor:
+def apply(module: Any, x: Tensor, dropout: Any = None, **rest: Any) -> Tensor:
     """`linear`, for a module that is usually an `nn.Linear`."""
-    if _is_stock(module, nn.Linear):
+    if _is_stock(module, nn.Linear) or _is_stock(module, OutputProjection):
         return linear(x, module.weight, module.bias, dropout, **rest)
     return linear(module(x), None, None, dropout, **rest)

@@ -51,11 +51,19 @@ def attention(
     mask = _merge(masks, causal, query, key)
     if not need_weights:
         return F.scaled_dot_product_attention(query, key, value, mask, dropout_p), None
-    scores = (query * query.size(-1) ** -0.5) @ key.transpose(-2, -1)
+    query = query * query.size(-1) ** -0.5
     if mask is None:
-        weights = scores.softmax(-1)
+        weights = (query @ key.transpose(-2, -1)).softmax(-1)
     else:
+        # A weight of zero times NaN is NaN. So a token that is not finite takes part as zeros, and
+        # the queries that give it any weight become NaN afterwards.
+        largest = torch.maximum(key.detach().abs(), value.detach().abs()).amax(-1, keepdim=True)
+        broken = (largest < float("inf")).logical_not()
+        key, value = key.masked_fill(broken, 0), value.masked_fill(broken, 0)
         no_key = (mask == float("-inf")).all(-1, keepdim=True)
-        weights = (scores + mask.masked_fill(no_key, 0)).softmax(-1) * no_key.logical_not()
+        weights = (query @ key.transpose(-2, -1) + mask.masked_fill(no_key, 0)).softmax(-1)
+        sees_broken = weights.detach() @ broken.to(weights.dtype) > 0
+        factor = torch.ones_like(sees_broken, dtype=weights.dtype)
+        weights = weights * factor.masked_fill(sees_broken, float("nan")).masked_fill(no_key, 0)
     weights = F.dropout(weights, dropout_p) if dropout_p > 0 else weights
     return weights @ value, weights
