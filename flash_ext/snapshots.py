@@ -5,9 +5,10 @@ The caller may then change the tensor in place, or have made it under `inference
 
 import contextlib
 import threading
+import weakref
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 from torch._subclasses.functional_tensor import FunctionalTensor
 
 from flash_ext.ops import library
@@ -15,6 +16,9 @@ from flash_ext.symbolic import surely
 
 _transforms_active = torch._C._are_functorch_transforms_active
 _sharing = threading.Lock()  # the first lazy clone of a storage rewrites that storage's record
+_sharers: weakref.WeakKeyDictionary[UntypedStorage, weakref.WeakSet[UntypedStorage]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -54,11 +58,28 @@ def snapshot(tensor: Tensor, *operands: Tensor) -> Tensor:
 
 
 def _shared(tensor: Tensor) -> Tensor | None:
-    # A write moves the writer's memory, so numpy must not hold its address.
-    if tensor.is_cpu and tensor.untyped_storage().resizable():
+    # A write moves the writer's memory, so numpy must not hold its address. FSDP resizes the memory
+    # of parameters before the backward, which torch 2.13 cannot do while that is shared.
+    is_parameter = isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter)
+    if tensor.is_cpu and not is_parameter and tensor.untyped_storage().resizable():
         with _sharing, contextlib.suppress(RuntimeError):  # for shared, pinned or mapped memory
-            return torch._lazy_clone(tensor)
+            shared, source = torch._lazy_clone(tensor), tensor.untyped_storage()
+            _sharers.setdefault(source, weakref.WeakSet()).add(shared.untyped_storage())
+            weakref.finalize(shared.untyped_storage(), _unshare_after_backward, source)
+            return shared
     return None
+
+
+def _unshare_after_backward(source: UntypedStorage) -> None:
+    """Makes the caller's memory ordinary again, so that it can be resized."""
+
+    def unshare() -> None:
+        with _sharing, contextlib.suppress(RuntimeError):  # if it has been resized meanwhile
+            if not _sharers[source]:
+                source.data_ptr()  # its last holder gets it without a copy
+
+    if torch._C._current_graph_task_id() >= 0:
+        torch.autograd.Variable._execution_engine.queue_callback(unshare)
 
 
 def _empty_with_same_strides(tensor: Tensor) -> Tensor:

@@ -92,6 +92,26 @@ def test_memory_that_numpy_holds_stays_where_it_is():
         out.sum().backward()
 
 
+def test_after_the_backward_a_mask_is_as_it_was():
+    q, k, v = operands((), LARGE, LARGE, 4)
+    mask = torch.zeros(LARGE, LARGE)
+    address = mask.data_ptr()
+    attention(attention(q, k, v, mask), k, v, mask).sum().backward()
+    assert not torch._C._is_cow_tensor(mask)
+    assert mask.data_ptr() == address
+    assert not mask.resize_(2 * LARGE, LARGE).zero_().any()
+
+
+def test_a_parameter_can_be_freed_and_refilled_as_fsdp_does():
+    q, k, v = operands((), LARGE, LARGE, 4)
+    mask = torch.nn.Parameter(torch.zeros(1, LARGE, LARGE))
+    outs = [attention(q, k, v, mask[0]), attention(q, k, v)]
+    mask.untyped_storage().resize_(0)
+    mask.untyped_storage().resize_(mask.nbytes)
+    mask.data.zero_()
+    torch.testing.assert_close(*(torch.autograd.grad(out.sum(), q) for out in outs))
+
+
 def test_an_expanded_mask_is_saved_unexpanded():
     q, k, v = operands((), SMALL, SMALL, 8)
     out = attention(q, k, v, torch.zeros(SMALL).expand(SMALL, SMALL))
