@@ -65,6 +65,8 @@ def _teach_torch() -> None:
     devices = _foreach_utils._get_foreach_kernels_supported_devices
     for module in (_foreach_utils, optimizer):
         setattr(module, devices.__name__, lambda: [*devices(), "vulkan"])
+    if torch.distributed.is_available():
+        torch.distributed.Backend.backend_capability["gloo"].append("vulkan")
 
 
 def register() -> None:

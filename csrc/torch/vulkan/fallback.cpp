@@ -1,8 +1,8 @@
 // Any operator without a shader runs on the CPU.
-#include <ATen/native/CPUFallback.h>
-#include <ATen/ops/_native_batch_norm_legit.h>
+#include <span>
 
-#include "torch/vulkan/common.h"
+#include "torch/vulkan/collectives.h"
+#include "torch/vulkan/mirror.h"
 
 namespace flash::device {
 namespace {
@@ -26,17 +26,16 @@ void check_devices(c10::ArrayRef<c10::IValue> arguments) {
   }
 }
 
-// Its schema does not say that it updates the running statistics, so they would not be copied back.
-std::tuple<Tensor, Tensor, Tensor> batch_norm(const Tensor& input,
-                                              const std::optional<Tensor>& weight,
-                                              const std::optional<Tensor>& bias,
-                                              const std::optional<Tensor>& running_mean,
-                                              const std::optional<Tensor>& running_variance,
-                                              bool training, double momentum, double epsilon) {
-  Tensor mean = running_mean.value_or(Tensor()), variance = running_variance.value_or(Tensor());
-  covered_if(mean.defined() && variance.defined());
-  return at::_native_batch_norm_legit(input, weight, bias, mean, variance, training, momentum,
-                                      epsilon);
+void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
+  const auto last = [&](const auto& schema) { return std::span(stack).last(schema.size()); };
+  // Gloo takes a tensor's elements to be one run, whatever its strides.
+  const bool closes_gaps = op.operator_name().getNamespace() == "c10d";
+  const auto mirror = std::make_shared<Mirror>(closes_gaps);
+  for (c10::IValue& argument : last(op.schema().arguments())) argument = mirror->to_host(argument);
+  op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
+  const auto results = last(op.schema().returns());
+  for (c10::IValue& result : results) result = mirror->to_device(result);
+  if (results.empty() || !write_back_later(mirror, results.back())) mirror->write_back();
 }
 
 }  // namespace
@@ -49,7 +48,7 @@ void fall_back(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   if (first)
     TORCH_WARN(op.schema().name(),
                " has no Vulkan shader for these arguments, and runs on the CPU.");
-  at::native::cpu_fallback(op, stack, /*error_on_views=*/true);
+  run_on_host(op, *stack);
 }
 
 std::map<std::string, std::uint64_t> fallback_counts() {
@@ -62,9 +61,9 @@ TORCH_LIBRARY_IMPL(_, Vulkan, library) {
 }
 
 TORCH_LIBRARY_IMPL(aten, Vulkan, library) {
-  library.impl("native_batch_norm", or_fallback<&batch_norm>());
   // These have a kernel for every device, which fails on one that it does not know.
-  for (const char* name : {"convolution", "convolution_backward"}) {
+  for (const char* name :
+       {"convolution", "convolution_backward", "mode.values", "conj_physical_"}) {
     library.impl(name, torch::CppFunction::makeFromBoxedFunction<&fall_back>());
   }
 }

@@ -1,4 +1,6 @@
 // Factories, views and copies.
+#include "torch/vulkan/memory.h"
+
 #include <ATen/EmptyTensor.h>
 #include <ATen/MemoryOverlap.h>
 #include <ATen/WrapDimUtils.h>
@@ -7,6 +9,7 @@
 #include <ATen/ops/as_strided_native.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
+#include <ATen/ops/empty_strided.h>
 #include <ATen/ops/is_set_to_native.h>
 #include <ATen/ops/set_native.h>
 #include <ATen/ops/unfold_native.h>
@@ -35,13 +38,6 @@ Tensor empty_strided(at::IntArrayRef size, at::IntArrayRef stride,
   const c10::OptionalDeviceGuard guard(device);
   return at::detail::empty_strided_generic(size, stride, allocator(), kKeys,
                                            c10::dtype_or_default(dtype));
-}
-
-Tensor bytes_of(const c10::Storage& storage) {
-  Tensor bytes = at::detail::make_tensor<c10::TensorImpl>(c10::Storage(storage), kKeys,
-                                                          caffe2::TypeMeta::Make<std::uint8_t>());
-  bytes.unsafeGetTensorImpl()->set_sizes_contiguous({Index(storage.nbytes())});
-  return bytes;
 }
 
 // Gives `self` a shape, and grows its storage if that needs it.
@@ -75,13 +71,6 @@ Tensor& set_storage(Tensor& self, c10::Storage storage, Index offset, at::IntArr
   reshape_storage(self, storage, offset, size, stride.empty() ? model.strides() : stride);
   self.unsafeGetTensorImpl()->set_storage_keep_dtype(std::move(storage));
   return self;
-}
-
-// The same memory as integers, so that a copy of any type keeps every bit.
-Tensor as_bits(const Tensor& tensor) {
-  constexpr at::ScalarType kBySize[] = {at::kByte, at::kShort, at::kInt, at::kLong};
-  if (tensor.itemsize() == 16) return as_bits(at::native::view_as_real(tensor));
-  return tensor.view(kBySize[std::countr_zero(tensor.itemsize())]);
 }
 
 // The same memory, read without a pending conjugation or negation.
@@ -120,16 +109,15 @@ Tensor& copy_(Tensor& self, const Tensor& source, bool = false) {
     // Conversions happen on the host, so that every type can be uploaded.
     Tensor staged =
         self.is_non_overlapping_and_dense() ? self : at::empty(self.sizes(), self.options());
+    copy_flags(self, staged);
     Tensor host = source;
     if (!lie_alike(staged, host)) {
       host = at::empty_like(staged, staged.options().device(at::kCPU));
-      host._set_conj(self.is_conj());
-      host._set_neg(self.is_neg());
+      copy_flags(self, host);
       host.copy_(source);
     }
     runtime_of(self).upload(data_of(staged), host.const_data_ptr(), host.nbytes());
-    if (!staged.is_same(self))
-      apply(gpu::Operator::Copy, Rule::kAssigning, as_bits(without_flags(self)), {as_bits(staged)});
+    if (!staged.is_same(self)) without_flags(self).copy_(without_flags(staged));
     return self;
   }
   if (!source.is_vulkan()) return copy_(self, source.cpu());
@@ -140,14 +128,15 @@ Tensor& copy_(Tensor& self, const Tensor& source, bool = false) {
       direct ? self : at::empty_like(without_flags(dense), dense.options().device(at::kCPU));
   runtime_of(dense).download(host.mutable_data_ptr(), data_of(dense), dense.nbytes());
   if (direct) return self;
-  host._set_conj(source.is_conj());
-  host._set_neg(source.is_neg());
+  copy_flags(source, host);
   return self.copy_(host);
 }
 
-// The fallback writes its results back through this.
-Tensor copy_from_and_resize(const Tensor& source, const Tensor& target) {
-  return target.resize_(source.sizes()).copy_(source);
+// Autograd's stand-in for a gradient that is known to be zero.
+Tensor zeros(at::IntArrayRef size, std::optional<at::ScalarType> dtype,
+             std::optional<at::Layout> layout, std::optional<at::Device> device,
+             std::optional<bool> pinned) {
+  return empty(size, dtype, layout, device, pinned, {}).zero_();
 }
 
 at::Scalar item(const Tensor& self) { return self.cpu().item(); }
@@ -157,6 +146,9 @@ Tensor& cat_out(const at::ITensorListRef& list, Index dim, Tensor& out) {
   std::vector<Tensor> parts;
   for (const Tensor& part : list) {
     check_same_device({out, part});
+    TORCH_CHECK(part.dim() > 0, "zero-dimensional tensor cannot be concatenated");
+    TORCH_CHECK_TYPE(at::canCast(part.scalar_type(), out.scalar_type()), "cat cannot cast ",
+                     part.scalar_type(), " to ", out.scalar_type());
     if (part.dim() != 1 || part.numel() > 0) parts.push_back(part);  // torch skips these
   }
   if (parts.empty()) return const_cast<Tensor&>(out.resize_({0}));
@@ -164,7 +156,12 @@ Tensor& cat_out(const at::ITensorListRef& list, Index dim, Tensor& out) {
   auto shape = parts[0].sizes().vec();
   shape[dim] = 0;
   for (const Tensor& part : parts) shape[dim] += part.size(dim);
-  at::native::resize_output(out, shape);
+  const auto format = parts[0].suggest_memory_format();
+  const bool alike = std::ranges::all_of(
+      parts, [&](const Tensor& t) { return t.suggest_memory_format() == format; });
+  if (at::native::resize_output(out, shape) && alike) out.resize_(shape, format);
+  at::assert_no_internal_overlap(out);
+  for (const Tensor& part : parts) at::assert_no_overlap(out, part);
 
   vulkan::Elementwise job(gpu::Operator::Copy, compute_for(out.scalar_type()), 0);
   job.strides[0][0] = job.strides[1][0] = 1;
@@ -193,9 +190,10 @@ void made_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const auto& schema = op.schema().arguments();
   c10::IValue& argument = *(stack->end() - (schema.back().is_out() ? 1 : schema.size()));
   const Tensor target = argument.toTensor();
-  argument = at::empty_like(target, target.options().device(at::kCPU));
+  argument = at::empty_strided(target.sizes(), target.strides(), target.options().device(at::kCPU));
   op.callBoxed(stack);
-  stack->back() = copy_from_and_resize(stack->back().toTensor(), target);
+  const Tensor made = stack->back().toTensor();
+  stack->back() = target.resize_(made.sizes()).copy_(made);
 }
 
 // Module.to keeps a Parameter, and so its ties and its optimiser, only if this says that it can.
@@ -213,9 +211,23 @@ void register_can_take_data(torch::Library& library) {
 
 }  // namespace
 
+Tensor bytes_of(const c10::Storage& storage) {
+  Tensor bytes = at::detail::make_tensor<c10::TensorImpl>(c10::Storage(storage), keys_of(storage),
+                                                          caffe2::TypeMeta::Make<std::uint8_t>());
+  bytes.unsafeGetTensorImpl()->set_sizes_contiguous({Index(storage.nbytes())});
+  return bytes;
+}
+
+Tensor as_bits(const Tensor& tensor) {
+  constexpr at::ScalarType kBySize[] = {at::kByte, at::kShort, at::kInt, at::kLong};
+  if (tensor.itemsize() == 16) return as_bits(at::native::view_as_real(tensor));
+  return tensor.view(kBySize[std::countr_zero(tensor.itemsize())]);
+}
+
 TORCH_LIBRARY_IMPL(aten, Vulkan, library) {
   library.impl("empty.memory_format", empty);
   library.impl("empty_strided", empty_strided);
+  library.impl("_efficientzerotensor", zeros);
   library.impl("resize_", resize_);
   library.impl("set_.source_Storage_storage_offset", set_storage);
   library.impl("set_.source_Storage", [](Tensor& self, c10::Storage storage) -> Tensor& {
@@ -235,7 +247,6 @@ TORCH_LIBRARY_IMPL(aten, Vulkan, library) {
   library.impl("view_as_real", at::native::view_as_real);
   library.impl("view_as_complex", at::native::view_as_complex);
   library.impl("copy_", copy_);
-  library.impl("_copy_from_and_resize", copy_from_and_resize);
   library.impl("_local_scalar_dense", item);
   library.impl("cat.out", cat_out);
   for (const char* name :
