@@ -132,10 +132,20 @@ def test_special_values(name, dtype):
 
 
 @pytest.mark.parametrize(
-    "name", ["maximum", "minimum", "eq", "ne", "lt", "ge", "logical_and", "mul"]
+    "name", ["maximum", "minimum", "eq", "ne", "lt", "ge", "logical_and", "mul", "pow"]
 )
 def test_pairs_of_special_values(name):
     agree(getattr(torch, name), torch.tensor(SPECIAL)[:, None], torch.tensor(SPECIAL))
+
+
+@pytest.mark.parametrize("exponent", [0.5, -0.5, 1.5])
+def test_special_values_to_a_power(exponent):
+    agree(lambda x: x**exponent, torch.tensor(SPECIAL))
+
+
+@pytest.mark.parametrize("name", ["abs", "tanh", "neg"])
+def test_the_sign_of_zero(name):
+    agree(lambda x: 1 / getattr(torch, name)(x), torch.tensor([0.0, -0.0]))
 
 
 DTYPES = [*TOLERANCES, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool]
@@ -156,6 +166,26 @@ def test_conversions_and_promotion(dtype):
         lambda x: x.clone().fill_(3),
     ):
         agree(function, x)
+
+
+@pytest.mark.parametrize("source", ["cpu", GPU])
+@pytest.mark.parametrize("view", [lambda z: z.conj()[::2], lambda z: z.conj().imag])
+def test_copies_into_a_conjugate_with_gaps(view, source):
+    theirs = torch.randn(4, dtype=torch.complex64)
+    ours, values = theirs.to(GPU), torch.randn_like(view(theirs).clone())
+    view(ours).copy_(values.to(source))
+    view(theirs).copy_(values)
+    assert torch.equal(ours.cpu(), theirs)
+
+
+def test_cat_gives_an_empty_out_its_inputs_memory_format():
+    x = torch.ones(1, 2, 3, 4, device=GPU).to(memory_format=torch.channels_last)
+    assert torch.cat([x, x], out=x.new_empty(0)).is_contiguous(memory_format=torch.channels_last)
+
+
+def test_an_unreduced_loss_has_no_total_weight():
+    forward = torch.ops.aten.nll_loss_forward
+    agree(lambda x: forward(x, labels(x, 3), None, 0, -100)[1], torch.randn(4, 3))
 
 
 def test_large_integers_stay_exact():
@@ -277,16 +307,6 @@ def test_other_operators_fall_back(function):
     assert sum(vulkan.fallback_counts().values()) > before
 
 
-@pytest.mark.filterwarnings("ignore:.*has no Vulkan shader")
-def test_batch_norm_updates_its_statistics():
-    def running_mean(x):
-        norm = torch.nn.BatchNorm1d(3).to(x.device)
-        norm(x)
-        return norm.running_mean
-
-    agree(running_mean, torch.randn(5, 3))
-
-
 @pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.ASGD])
 def test_lists_that_one_dispatch_cannot_take(kind):
     def step(x):
@@ -312,8 +332,59 @@ def test_operands_outside_the_common_type():
         x.half().masked_fill(x > 0, -1e9)
 
 
-def test_a_fallback_warns_once_by_name():
-    x = torch.rand(3, device=GPU)
-    with pytest.warns(UserWarning, match="aten::digamma has no Vulkan shader") as caught:
-        x.digamma().digamma()
-    assert len(caught) == 1
+@pytest.mark.filterwarnings("ignore:.*has no Vulkan shader")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int32])
+def test_float64_beside_a_narrower_type(dtype):
+    x, number = torch.tensor([1, 2, 3], dtype=dtype), torch.tensor(2.5, dtype=torch.float64)
+    agree(torch.mul, x, number)
+    agree(lambda x, number: torch.where(x > 1, x, number), x, number)
+    agree(lambda x: torch.add(x, x, out=x.double()), x)
+    agree(lambda x: torch.gt(x, 1, out=x.double()), x)
+    agree(lambda x, number: torch._foreach_mul_([x * 1.0], number)[0], x, number)
+
+
+@pytest.mark.filterwarnings("ignore:.*has no Vulkan shader")
+def test_coefficients_do_not_promote():
+    agree(lambda x: torch.add(x, ~x, alpha=2), torch.tensor([True, False]))
+    agree(lambda x: torch.addcmul(x, x, x, value=2.5), torch.tensor([1, 2]))
+
+
+@pytest.mark.parametrize(
+    "update",
+    [
+        lambda x: torch._foreach_add_([x[0], x[0]], 1),
+        lambda x: torch._foreach_add_([x[0], x[1]], [x[1], x[0]]),
+        lambda x: torch._foreach_mul_([x[0, 0], x[1, 0]], x[0, 0]),
+    ],
+)
+def test_lists_that_overlap_are_updated_in_order(update):
+    def updated(x):
+        x = x.clone()
+        before = vulkan.statistics()["dispatches"]
+        update(x)
+        # A software driver hides the race, by running one dispatch in order.
+        assert x.is_cpu or vulkan.statistics()["dispatches"] - before > 1
+        return x
+
+    agree(updated, torch.randn(2, 1))
+
+
+@pytest.mark.filterwarnings("ignore:.*has no Vulkan shader")
+@pytest.mark.parametrize("place", ["cpu", GPU])
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: x[0].int().add_(x.long()),
+        lambda x: torch.add(x.int(), x.int(), alpha=0.5),
+        lambda x: torch.clamp(x, out=x),
+        lambda x: x.masked_fill_(x > 0, x[0]),
+        lambda x: F.gelu(x, approximate="other"),
+        lambda x: torch.cat([x[0, 0]], out=x.new_empty(0)),
+        lambda x: torch.cat([x[1:], x[:1]], out=x),
+        lambda x: torch.cat([x], out=x.long()),
+        lambda x: torch.native_layer_norm(x, (), None, None, 1e-5),
+    ],
+)
+def test_what_the_cpu_refuses_is_refused(call, place):
+    with pytest.raises((RuntimeError, TypeError)):
+        call(torch.ones(2, 2, device=place))

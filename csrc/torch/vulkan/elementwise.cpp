@@ -5,6 +5,7 @@
 #include <ATen/TensorIterator.h>
 #include <ATen/native/TypeProperties.h>
 #include <ATen/ops/randint.h>
+#include <ATen/ops/result_type_native.h>
 
 namespace flash::device {
 namespace {
@@ -112,31 +113,9 @@ class TableKernel final : public c10::OperatorKernel {
   void operator()(const c10::OperatorHandle& handle, c10::DispatchKeySet,
                   torch::jit::Stack* stack) {
     const auto& schema = handle.schema().arguments();
-    const auto arguments = torch::jit::last(stack, schema.size());
-    c10::SmallVector<Tensor, gpu::kOperands> operands;
     Tensor out;
-    Operator op = row_.op;
-    for (std::size_t i = 0; i < schema.size(); ++i) {
-      const c10::IValue& argument = arguments[i];
-      if (argument.isString()) {  // GELU's `approximate`, whose variants follow it in the list
-        if (argument.toStringView() == "tanh") op = Operator(int(op) + 2);
-      } else if (argument.isNone()) {  // one of clamp's bounds
-        op = i == 1 ? Operator::Minimum : Operator::Maximum;
-      } else if (argument.isScalar()) {
-        operands.push_back(wrapped(argument.toScalar()));
-      } else {
-        if (schema[i].alias_info()) out = argument.toTensor();
-        if (!schema[i].is_out()) operands.push_back(argument.toTensor());
-      }
-    }
-    // An `alpha` of 1 must not turn a sum of booleans into integers.
-    if ((op == Operator::Add || op == Operator::Sub) && arguments[2].toScalar().equal(1))
-      operands.pop_back();
     try {
-      if (only_booleans_)
-        covered_if(std::ranges::all_of(
-            operands, [](const Tensor& t) { return t.scalar_type() == at::kBool; }));
-      out = apply(op, row_.rule, out, operands);
+      out = run(schema, torch::jit::last(stack, schema.size()));
     } catch (const NotCovered&) {
       return fall_back(handle, stack);
     }
@@ -145,6 +124,43 @@ class TableKernel final : public c10::OperatorKernel {
   }
 
  private:
+  Tensor run(c10::ArrayRef<c10::Argument> schema, c10::ArrayRef<c10::IValue> arguments) const {
+    c10::SmallVector<Tensor, gpu::kOperands> operands;
+    Tensor out;
+    Operator op = row_.op;
+    for (std::size_t i = 0; i < schema.size(); ++i) {
+      const c10::IValue& argument = arguments[i];
+      if (argument.isString()) {  // GELU's `approximate`, whose variants follow it in the list
+        covered_if(argument.toStringView() == "none" || argument.toStringView() == "tanh");
+        if (argument.toStringView() == "tanh") op = Operator(int(op) + 2);
+      } else if (argument.isNone()) {  // one of clamp's bounds
+        covered_if(op == Operator::Clamp);
+        op = i == 1 ? Operator::Minimum : Operator::Maximum;
+      } else if (argument.isScalar()) {
+        operands.push_back(wrapped(argument.toScalar()));
+      } else {
+        if (schema[i].alias_info()) out = argument.toTensor();
+        if (!schema[i].is_out()) operands.push_back(argument.toTensor());
+      }
+    }
+    if (op == Operator::Add || op == Operator::Sub) {  // `alpha` has no say in the type
+      if (arguments[2].toScalar().equal(1))
+        operands.pop_back();
+      else
+        covered_if(at::native::result_type(operands) ==
+                   at::native::result_type(operands[0], operands[1]));
+    }
+    if (op == Operator::Pow && arguments[1].isDouble()) {  // as in torch; they differ at -inf
+      if (arguments[1].toDouble() == 0.5) op = Operator::Sqrt;
+      if (arguments[1].toDouble() == -0.5) op = Operator::Rsqrt;
+    }
+    if (op == Operator::Fill || op == Operator::MaskedFill) covered_if(operands.back().dim() == 0);
+    if (only_booleans_)
+      covered_if(std::ranges::all_of(operands,
+                                     [](const Tensor& t) { return t.scalar_type() == at::kBool; }));
+    return apply(op, row_.rule, out, operands);
+  }
+
   Row row_;
   bool only_booleans_;
 };
@@ -172,8 +188,11 @@ Tensor apply(Operator op, Rule rule, const Tensor& out, c10::ArrayRef<Tensor> op
   const at::ScalarType type = common_type(op, rule, out, operands);
   const bool rounds = rule == Rule::kPredicate || rule == Rule::kAssigning;
   covered_if(!at::isComplexType(type) && (op < Operator::Div || at::isFloatingType(type)));
-  TORCH_CHECK(rounds || !out.defined() || at::canCast(type, out.scalar_type()), "result type ",
-              type, " can't be cast to the desired output type ", out.scalar_type());
+  if (out.defined()) {
+    covered_if(rounds || at::canCast(type, out.scalar_type()));
+    // Only the shaders that compute in float64 can load or store it.
+    covered_if(out.scalar_type() != at::kDouble || type == at::kDouble);
+  }
 
   if (op == Operator::Where || op == Operator::MaskedFill)
     covered_if(operands[op == Operator::Where ? 0 : 1].scalar_type() == at::kBool);
@@ -183,11 +202,13 @@ Tensor apply(Operator op, Rule rule, const Tensor& out, c10::ArrayRef<Tensor> op
   vulkan::Elementwise job(op, compute_for(type), 1);
   job.random = random;
   at::TensorIteratorConfig config;
-  config.check_all_same_dtype(false).resize_outputs(rule != Rule::kAssigning).add_output(out);
+  const bool in_place = rule == Rule::kAssigning || operands[0].is_same(out);
+  config.check_all_same_dtype(false).resize_outputs(!in_place).add_output(out);
   if (!out.defined()) config.declare_static_dtype(rule == Rule::kPredicate ? at::kBool : type);
   c10::SmallVector<int> places{0};
   for (std::size_t i = 0; i < operands.size(); ++i) {
     const Tensor& given = operands[i];
+    covered_if(!given.is_complex());
     const bool converts = exact && op != Operator::Copy && given.scalar_type() != type &&
                           given.scalar_type() != at::kBool;
     const Tensor operand = converts ? given.to(type) : given;
@@ -196,7 +217,9 @@ Tensor apply(Operator op, Rule rule, const Tensor& out, c10::ArrayRef<Tensor> op
       if (converts) covered_if(fits(given.item(), operand));
       job.segments[0].operands[i + 1] = immediate(job.compute, operand.item());
     } else {
-      config.add_owned_const_input(operand);
+      // A float64 tensor without dimensions does not widen the common type.
+      const bool narrows = operand.scalar_type() == at::kDouble && type != at::kDouble;
+      config.add_owned_const_input(narrows ? operand.to(at::kFloat) : operand);
       places.push_back(i + 1);
     }
   }

@@ -49,7 +49,7 @@ bool add_operand(vulkan::Elementwise& job, int index, const c10::IValue& argumen
     if (is_list
             ? !is_like(tensor, first[0]) || tensor.sizes() != first[i].sizes()
             : tensor.dim() > 0 || tensor.device() != first[0].device() || !is_supported(tensor) ||
-                  tensor.scalar_type() > std::max(first[0].scalar_type(), at::kFloat)) {
+                  (tensor.scalar_type() == at::kDouble && job.compute != Compute::kFloat64)) {
       return false;
     }
     job.types[index] = storage_type(tensor);
@@ -57,6 +57,27 @@ bool add_operand(vulkan::Elementwise& job, int index, const c10::IValue& argumen
     job.segments[i].operands[index] = reinterpret_cast<std::uint64_t>(data_of(tensor));
   }
   return true;
+}
+
+// Whether writing one tensor of `written` changes an operand of another. Then their order matters.
+bool interfere(const std::vector<Tensor>& written, c10::ArrayRef<c10::IValue> others) {
+  using Span = std::pair<const char*, const char*>;
+  const auto span_of = [](const Tensor& t) { return Span(data_of(t), data_of(t) + t.nbytes()); };
+  std::vector<Span> spans;
+  std::ranges::transform(written, std::back_inserter(spans), span_of);
+  std::ranges::sort(spans);
+  const auto runs_into = [](Span a, Span b) { return a.second > b.first; };
+  if (std::ranges::adjacent_find(spans, runs_into) != spans.end()) return true;
+  const auto is_written = [&](const Tensor& tensor) {
+    const Span span = span_of(tensor);
+    const auto next = std::ranges::upper_bound(spans, span.first, {}, &Span::second);
+    return next != spans.end() && runs_into(span, *next);
+  };
+  return std::ranges::any_of(others, [&](const c10::IValue& other) {
+    return other.isTensor()
+               ? is_written(other.toTensor())
+               : other.isTensorList() && std::ranges::any_of(other.toTensorVector(), is_written);
+  });
 }
 
 // Torch's own loop over single tensors.
@@ -79,6 +100,7 @@ class ForeachKernel final : public c10::OperatorKernel {
       if (!add_operand(job, i + 1, arguments[i], first)) return one_by_one(handle, stack);
     }
     const bool in_place = handle.schema().returns().empty();
+    if (in_place && interfere(first, arguments.slice(1))) return one_by_one(handle, stack);
     c10::List<Tensor> results;
     for (const Tensor& tensor : first)
       results.push_back(in_place ? tensor : at::empty_like(tensor));

@@ -32,10 +32,10 @@ std::tuple<Tensor, Tensor> nll_loss(const Tensor& self, const Tensor& target,
   const Tensor weights = target_weights(self, target, weight, ignored);
   const Tensor picked =
       gather(self.contiguous(), target, 1, self.size(1), self.size(1), 1, ignored);
-  const Tensor losses = picked.mul(weights).neg().view({-1}), total = weights.sum();
-  const Tensor loss = reduction == at::Reduction::None  ? losses
-                      : reduction == at::Reduction::Sum ? losses.sum()
-                                                        : losses.sum().div(total);
+  const Tensor losses = picked.mul(weights).neg().view({-1});
+  if (reduction == at::Reduction::None) return {losses.to(self.scalar_type()), self.new_zeros({})};
+  const Tensor total = weights.sum();
+  const Tensor loss = reduction == at::Reduction::Sum ? losses.sum() : losses.sum().div(total);
   return {loss.to(self.scalar_type()), total.to(self.scalar_type())};
 }
 

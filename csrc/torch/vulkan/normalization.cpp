@@ -70,6 +70,7 @@ struct LayerNorm {
         cols(c10::multiply_integers(shape)),
         statistics_shape(given.sizes()) {
     check_same_device({input, weight, bias});
+    covered_if(!shape.empty());
     const Index leading = input.dim() - std::ssize(shape);
     TORCH_CHECK(leading >= 0 && input.sizes().slice(leading) == shape,
                 "Given normalized_shape=", shape, ", expected input with shape [*, ",

@@ -11,7 +11,7 @@
   X(Mul, a * b)                                                       \
   X(AddProduct, a + d * b * c)                                        \
   X(Neg, -a)                                                          \
-  X(Abs, a < 0 ? -a : a + 0)                                          \
+  X(Abs, abs(a))                                                      \
   X(Sign, real(a > 0) - real(a < 0))                                  \
   X(Maximum, larger(a, b))                                            \
   X(Minimum, smaller(a, b))                                           \
@@ -42,8 +42,8 @@
   X(Rsqrt, divide(1, sqrt(a)))                                        \
   X(Exp, exponential(a))                                              \
   X(Log, logarithm(a))                                                \
-  X(Pow, power(a, b))                                                 \
-  X(Tanh, hyperbolicTangent(a))                                       \
+  X(Pow, power(a == -INFINITY && b != floor(b) ? -a : a, b))          \
+  X(Tanh, a == 0 ? a : hyperbolicTangent(a))                          \
   X(TanhBackward, a * (1 - b * b))                                    \
   X(Sigmoid, sigmoid(a))                                              \
   X(SigmoidBackward, a * b * (1 - b))                                 \
