@@ -43,10 +43,11 @@ def double_backward(
     graph is alive at a time.
     """
     tensors = {**portable.by_query(problem), "key": problem.key, "value": problem.value, **given}
+    guarded = portable.needs_guard(problem, *given.values())
 
     def weighted_gradients(block: blocks.Block, varied: dict[str, Tensor]) -> Tensor:
         part = {**blocks.cut(tensors, block.rows), **varied}
-        tiles = portable.QueryBlock(problem, block, part)
+        tiles = portable.QueryBlock(problem, block, part, guarded)
         grads = tiles.backward(
             *tiles.forward(), part["out_grad"], part.get("lse_grad"), list(cotangents)
         )

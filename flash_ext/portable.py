@@ -1,7 +1,7 @@
 """Tiled attention in plain torch operators.
 
-It serves devices that have no kernel of ours. It changes no tensor in place and branches on no
-value, so torch can also differentiate and batch it, which gives the higher derivatives.
+It serves devices that have no kernel of ours. It changes no tensor in place, so
+torch can also differentiate and batch it, which gives the higher derivatives.
 """
 
 import math
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from flash_ext import blocks, dropout_bits
+from flash_ext import blocks, dropout_bits, guard
 from flash_ext.blocks import Block, narrow, part_of
 from flash_ext.problem import STATE_STATISTICS, UNBOUNDED, Problem, compute_type
 
@@ -48,7 +48,10 @@ def logsumexp(state: Tensor) -> Tensor:
 class QueryBlock:
     """A block of queries and its tiles of scores. `tensors` replace the problem's, cut to it."""
 
-    def __init__(self, problem: Problem, block: Block, tensors: Mapping[str, Any]) -> None:
+    def __init__(
+        self, problem: Problem, block: Block, tensors: Mapping[str, Any], guarded: bool
+    ) -> None:
+        self._guarded = guarded
         self._problem = problem = problem._replace(
             **{n: t for n, t in tensors.items() if n in Problem._fields}
         )
@@ -76,7 +79,8 @@ class QueryBlock:
                 new_maximum = torch.maximum(maximum, scores.detach().amax(-1, keepdim=True))
             weights, decay = (scores - new_maximum).exp(), (maximum - new_maximum).exp()
             total = total * decay + weights.sum(-1, keepdim=True)
-            out = out * decay + self._drop(weights, keys) @ self._load(self._problem.value, keys)
+            values = self._load(self._problem.value, keys)
+            out = out * decay + self._sum(self._drop(weights, keys), values, scores)
             maximum = new_maximum
         return out / total.masked_fill(total == 0, 1), torch.cat([maximum, total], -1)
 
@@ -99,19 +103,22 @@ class QueryBlock:
         parts: dict[str, list[Tensor]] = {name: [] for name in ("key", "value", *masks)}
         for keys in self._key_blocks:
             products = self._capped_products(keys)
-            weights = (self._bias(products, keys) - maximum).exp() / total
-            weight_grad = self._drop(out_grad @ self._load(problem.value, keys).mT, keys)
-            score_grad = weights * (weight_grad - delta)
+            scores = self._bias(products, keys)
+            weights = self._seen((scores - maximum).exp() / total, scores)
+            weight_grad = self._drop(self._inner(out_grad, self._load(problem.value, keys)), keys)
+            score_grad = weights * self._seen(weight_grad - delta, scores)
             # Where one key has all the weight, that difference is only rounding, or NaN.
             score_grad = torch.where(weights == 1, 0 * score_grad + shift, score_grad)
             for name, mask in masks.items():
                 parts[name].append(score_grad.sum_to_size(part_of(mask, keys, -1).shape))
             if problem.softcap:
-                score_grad = score_grad * (1 - (products / problem.softcap).square())
-            query_grad = query_grad + score_grad @ self._load(problem.key, keys)
+                score_grad = score_grad * (
+                    1 - (self._seen(products, scores) / problem.softcap).square()
+                )
+            query_grad = query_grad + self._sum(score_grad, self._load(problem.key, keys), scores)
             shares = {
-                "key": score_grad.mT @ self._query,
-                "value": self._drop(weights, keys).mT @ out_grad,
+                "key": self._sum(score_grad.mT, self._query, scores.mT),
+                "value": self._sum(self._drop(weights, keys).mT, out_grad, scores.mT),
             }
             for name, share in shares.items():
                 parts[name].append(_sum_heads(share, problem.key.shape[:-2]))
@@ -131,6 +138,15 @@ class QueryBlock:
             return sum(parts[1:], parts[0])
         return F.pad(torch.cat(parts, -1), unseen)
 
+    def _inner(self, left: Tensor, right: Tensor) -> Tensor:
+        return guard.inner_products(left, right) if self._guarded else left @ right.mT
+
+    def _sum(self, tile: Tensor, rows: Tensor, scores: Tensor) -> Tensor:
+        return guard.weighted_sum(tile, rows, scores == -math.inf) if self._guarded else tile @ rows
+
+    def _seen(self, tile: Tensor, scores: Tensor) -> Tensor:
+        return tile.masked_fill(scores == -math.inf, 0) if self._guarded else tile
+
     def _load(self, tensor: Tensor, keys: range) -> Tensor:
         return _spread(narrow(tensor, keys).to(self._dtype), self._leading)
 
@@ -138,7 +154,8 @@ class QueryBlock:
         return torch.arange(indices.start, indices.start + len(indices), device=self._query.device)
 
     def _capped_products(self, keys: range) -> Tensor:
-        products, cap = self._query @ self._load(self._problem.key, keys).mT, self._problem.softcap
+        products = self._inner(self._query, self._load(self._problem.key, keys))
+        cap = self._problem.softcap
         return cap * torch.tanh(products / cap) if cap else products
 
     def _bias(self, scores: Tensor, keys: range) -> Tensor:
@@ -147,11 +164,14 @@ class QueryBlock:
         ahead = self._indices(keys) - self._indices(self._block.rows)[:, None] - self._block.origin
         if problem.alibi_slopes is not None:
             scores = scores - problem.alibi_slopes * ahead.abs()
-        for tile in (part_of(mask, keys, -1) for mask in problem.masks if mask is not None):
-            if tile.dtype == torch.bool:
-                scores = scores.masked_fill(tile if problem.true_blocks else ~tile, -math.inf)
+        tiles = [part_of(mask, keys, -1) for mask in problem.masks if mask is not None]
+        for tile in tiles:
+            scores = scores if tile.dtype == torch.bool else scores + tile.to(self._dtype)
+        for tile in tiles:
+            if tile.dtype != torch.bool:
+                scores = scores.masked_fill(tile == -math.inf, -math.inf)
             else:
-                scores = (scores + tile.to(self._dtype)).masked_fill(tile == -math.inf, -math.inf)
+                scores = scores.masked_fill(tile if problem.true_blocks else ~tile, -math.inf)
         for distance, limit in ((-ahead, problem.left), (ahead, problem.right)):
             if limit != UNBOUNDED:
                 scores = scores.masked_fill(distance > limit, -math.inf)
@@ -175,10 +195,19 @@ def by_query(problem: Problem) -> dict[str, Tensor | None]:
     return {name: getattr(problem, name) for name in blocks.BY_QUERY if name in Problem._fields}
 
 
+def needs_guard(problem: Problem, *others: Tensor | None) -> bool:
+    """`others` are what the backward multiplies besides the query, key and value."""
+    unbounded = problem.left == problem.right == UNBOUNDED
+    if unbounded and all(mask is None for mask in problem.masks):
+        return False
+    return guard.is_needed([problem.query, problem.key, problem.value, *others])
+
+
 def forward(problem: Problem) -> tuple[Tensor, Tensor]:
     """The unrounded result and the row statistics."""
+    guarded = needs_guard(problem)
     results = [
-        QueryBlock(problem, block, blocks.cut(by_query(problem), block.rows)).forward()
+        QueryBlock(problem, block, blocks.cut(by_query(problem), block.rows), guarded).forward()
         for block in blocks.query_blocks(problem)
     ]
     outs, statistics = zip(*results, strict=True)
@@ -196,9 +225,10 @@ def backward(
     """The unrounded gradients of the fields named."""
     total = blocks.GradientSum({name: getattr(problem, name) for name in names})
     tensors = {**by_query(problem), "out_grad": out_grad, "lse_grad": lse_grad}
+    guarded = needs_guard(problem, out, out_grad, lse_grad)
     for block in blocks.query_blocks(problem):
         part = blocks.cut(tensors, block.rows)
         saved = narrow(out, block.rows), narrow(state, block.rows)
         grads = part["out_grad"], part.get("lse_grad")
-        total.add(QueryBlock(problem, block, part).backward(*saved, *grads, names))
+        total.add(QueryBlock(problem, block, part, guarded).backward(*saved, *grads, names))
     return total.result()

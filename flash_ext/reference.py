@@ -6,7 +6,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from flash_ext import dropout_bits
+from flash_ext import dropout_bits, guard
 
 
 def attention(
@@ -28,7 +28,8 @@ def attention(
 ) -> Any:
     """What `flash_ext.scaled_dot_product_attention` computes, in the inputs' own dtype.
 
-    After the same `torch.manual_seed`, both drop the same weights.
+    After the same `torch.manual_seed`, both drop the same weights. If an input is not finite, every
+    query gets a copy of the keys and values that it sees, which takes more memory still.
     """
     if enable_gqa and query.dim() > 2:
         key, value = (
@@ -41,33 +42,41 @@ def attention(
     column = torch.arange(keys, device=query.device)
     position = row + (keys - queries if align == "bottom_right" else 0)
 
-    scores = query @ key.mT * (max(query.shape[-1], 1) ** -0.5 if scale is None else scale)
+    hidden = query.new_zeros((), dtype=torch.bool)
+    if attn_mask is not None:
+        hidden = ~attn_mask if attn_mask.dtype == torch.bool else attn_mask == -math.inf
+    left, right = window or (None, None)
+    if left is not None:
+        hidden = hidden | (column < position - left)
+    if right is not None or is_causal:
+        hidden = hidden | (column > position + (0 if is_causal else right or 0))
+
+    # Zero times NaN is NaN, so a weight of zero does not hide such a number.
+    copies = guard.is_needed([query, key, value], if_unknown=False)
+    if copies:
+        pairs = (query.unsqueeze(-2), key.unsqueeze(-3), value.unsqueeze(-3))
+        query_copies, key, value = (torch.where(hidden[..., None], 0, t) for t in pairs)
+    scores = (query_copies * key).sum(-1) if copies else query @ key.mT
+    scores = scores * (max(query.shape[-1], 1) ** -0.5 if scale is None else scale)
     scores = scores.expand(*leading, queries, keys)
     if softcap is not None:
         scores = softcap * torch.tanh(scores / softcap)
     if alibi_slopes is not None:
         scores = scores - alibi_slopes.to(scores.dtype)[..., None, None] * (position - column).abs()
-    if attn_mask is not None and attn_mask.dtype == torch.bool:
-        scores = scores.masked_fill(~attn_mask, -math.inf)
-    elif attn_mask is not None:
+    if attn_mask is not None and attn_mask.dtype != torch.bool:
         scores = scores + attn_mask.to(scores.dtype)
-    if is_causal:
-        scores = scores.masked_fill(column > position, -math.inf)
-    left, right = window or (None, None)
-    if left is not None:
-        scores = scores.masked_fill(column < position - left, -math.inf)
-    if right is not None:
-        scores = scores.masked_fill(column > position + right, -math.inf)
+    scores = scores.masked_fill(hidden, -math.inf)
     if sinks is not None:
         sink = sinks.to(scores.dtype)[..., None, None].expand(*leading, queries, 1)
         scores = torch.cat([scores, sink], -1)
 
     no_key = (scores == -math.inf).all(-1, keepdim=True)
     scores = scores.masked_fill(no_key, 0)
-    weights = scores.softmax(-1).masked_fill(no_key, 0)[..., :keys]
+    weights = scores.softmax(-1).masked_fill(no_key, 0)[..., :keys].masked_fill(hidden, 0)
     if dropout_p > 0:
         bits = dropout_bits.DropoutBits(dropout_bits.draw_seed(), dropout_p, leading, query.device)
         weights = weights * bits.keep(row, column) * dropout_bits.gain(dropout_p)
+    out = (weights[..., None] * value).sum(-2) if copies else weights @ value
     if return_lse:
-        return weights @ value, scores.logsumexp(-1).masked_fill(no_key[..., 0], -math.inf)
-    return weights @ value
+        return out, scores.logsumexp(-1).masked_fill(no_key[..., 0], -math.inf)
+    return out

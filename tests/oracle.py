@@ -1,7 +1,8 @@
 """Compares results and gradients with the definition in float64.
 
 Our error may be twice that of the same definition computed as torch's math back end computes it
-(in float32 for half types, then rounded), plus a few units of rounding.
+(in float32 for half types, then rounded), plus a few units of rounding. A unit is relative to the
+result's largest element, unless the result is smaller than its terms: see `_sizes`.
 """
 
 import functools
@@ -15,6 +16,7 @@ import flash_ext
 ROUNDING_UNITS = 8
 HALF_ROUNDING_UNITS = 1
 FLOAT64_TOLERANCE = 1e-13
+FEW_ELEMENTS = 64
 
 
 def random(*shape, dtype=torch.float32, grad=True):
@@ -35,7 +37,14 @@ def moved(tensor, device):
     return storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
-def evaluate(function, arguments, convert):
+def _cotangents(results, seed=2):
+    """Exact in every dtype, so that all sides get the same ones."""
+    generator = torch.Generator().manual_seed(seed)
+    drawn = [torch.randn(r.shape, generator=generator).mul(16).round().div(16) for r in results]
+    return [c.to(r.dtype).to(r.device) for c, r in zip(drawn, results, strict=True)]
+
+
+def evaluate(function, arguments, convert, cotangents_of=_cotangents):
     """The results of `function`, then the gradients of the arguments that require one."""
     names = [n for n, a in arguments.items() if isinstance(a, Tensor) and a.requires_grad]
     arguments = {n: convert(a) if isinstance(a, Tensor) else a for n, a in arguments.items()}
@@ -43,12 +52,7 @@ def evaluate(function, arguments, convert):
     torch.manual_seed(1)
     results = function(**arguments)
     results = results if isinstance(results, tuple) else (results,)
-    generator = torch.Generator().manual_seed(2)
-    # Exact in every dtype, so that all sides get the same cotangents.
-    cotangents = [
-        torch.randn(r.shape, generator=generator).mul(16).round().div(16) for r in results
-    ]
-    cotangents = [c.to(r.dtype).to(r.device) for c, r in zip(cotangents, results, strict=True)]
+    cotangents = cotangents_of(results)
     grads = (
         torch.autograd.grad(results, leaves, cotangents, materialize_grads=True) if leaves else []
     )
@@ -60,15 +64,17 @@ def _widened(dtype, tensor):
     return tensor.detach().to(dtype) if tensor.is_floating_point() else tensor
 
 
+_in_float64 = functools.partial(_widened, torch.float64)
+
+
 def _largest(tensor):
     return tensor.nan_to_num(0, 0, 0).abs().max().item() if tensor.numel() else 0.0
 
 
-def assert_accurate(label, ours, exact, math, size=1.0, factors=None):
-    """`size` is that of the terms that were summed, where they are larger than the result.
+def assert_accurate(label, ours, exact, math, size=0.0, cancelled=0.0, factors=None):
+    """`size` is the least to which rounding is relative, and `cancelled` that for float32's alone.
 
-    `factors` is the half type to which matrix units round the weights, as CUDA's do. Rounding is
-    then that type's, and relative to terms of size 1 where the result is smaller.
+    `factors` is the half type to which matrix units round the weights, as CUDA's do.
     """
     assert ours.shape == exact.shape, label
     finite = exact.isfinite()
@@ -76,15 +82,47 @@ def assert_accurate(label, ours, exact, math, size=1.0, factors=None):
     assert ours[finite].isfinite().all(), label
     error, size = _largest(ours.double() - exact), max(size, _largest(exact))
     if math is None:
-        allowed = FLOAT64_TOLERANCE * size
+        allowed = FLOAT64_TOLERANCE * max(size, cancelled)
     else:
         allowed = 2 * _largest(math.to(ours.dtype).double() - exact)
-        allowed += ROUNDING_UNITS * torch.finfo(torch.float32).eps * size
+        allowed += ROUNDING_UNITS * torch.finfo(torch.float32).eps * max(size, cancelled)
         if factors is not None:
-            allowed += HALF_ROUNDING_UNITS * torch.finfo(factors).eps * max(1, _largest(exact))
+            allowed += HALF_ROUNDING_UNITS * torch.finfo(factors).eps * size
         elif ours.dtype.itemsize == 2:
             allowed += HALF_ROUNDING_UNITS * torch.finfo(ours.dtype).eps * _largest(exact)
     assert error <= allowed, f"{label}: error {error:.3g}, allowed {allowed:.3g}"
+
+
+def _sizes(definition, arguments, exact):
+    """A result of few elements can be small by chance, so its size is taken from several draws."""
+    sizes = {label: 0.0 for label, result in exact.items() if 0 < result.numel() < FEW_ELEMENTS}
+    value = arguments["value"].detach()
+    for seed in range(6 if sizes else 0):
+        signs = torch.randn(value.shape, generator=torch.Generator().manual_seed(seed)).sign()
+        varied = {
+            **arguments,
+            "value": (value * signs).requires_grad_("gradient of value" in exact),
+        }
+        drawn = evaluate(definition, varied, _in_float64, functools.partial(_cotangents, seed=seed))
+        sizes = {label: max(size, _largest(drawn[label])) for label, size in sizes.items()}
+    return {**sizes, "lse": 1.0}  # a logarithm's error is absolute
+
+
+def _cancelled(definition, arguments):
+    """Each gradient's share of the term dO . O, which dS = P * (dO . V - dO . O) subtracts.
+
+    It is small where the weight is spread over many keys. Where it is not, its rounding stays.
+    """
+
+    def as_large_as_that_term(results):
+        out, lse = results
+        terms = (out.detach() * _cotangents([out])[0]).nan_to_num(0, 0, 0).norm(dim=-1)
+        terms = terms.T if "cu_seq_q" in arguments else terms
+        return [torch.zeros_like(out), terms * torch.randn_like(lse).sign()]
+
+    with_lse = {**arguments, "return_lse": True}
+    shares = evaluate(definition, with_lse, _in_float64, as_large_as_that_term)
+    return {label: _largest(share) for label, share in shares.items() if "gradient" in label}
 
 
 def check(device, query, key, value, function=None, definition=None, block_size=None, **options):
@@ -95,21 +133,18 @@ def check(device, query, key, value, function=None, definition=None, block_size=
     )
     definition = definition or flash_ext.reference.attention
     ours = evaluate(function, arguments, lambda tensor: moved(tensor, device))
-    exact = evaluate(definition, arguments, functools.partial(_widened, torch.float64))
+    exact = evaluate(definition, arguments, _in_float64)
     math = {}
     if query.dtype != torch.float64:
         math = evaluate(definition, arguments, functools.partial(_widened, torch.float32))
     assert ours["out"].dtype == query.dtype
-    # Where gradients cancel, they keep the rounding of dO . V, which is about this large.
-    size = max(1, value.shape[-1]) ** 0.5 * max(1, _largest(value.detach()))
+    sizes, cancelled = _sizes(definition, arguments, exact), _cancelled(definition, arguments)
     factors = query.dtype if uses_matrix_units(device, query.dtype) else None
     for label, result in ours.items():
         if query.dtype == torch.float64 and result.dtype != torch.float64:
             math[label] = exact[label]  # the gradient of a float32 mask
-        cancels = label not in ("out", "lse", "gradient of value")
-        assert_accurate(
-            label, result, exact[label], math.get(label), size if cancels else 1.0, factors
-        )
+        floors = sizes.get(label, 0.0), cancelled.get(label, 0.0)
+        assert_accurate(label, result, exact[label], math.get(label), *floors, factors)
     return ours
 
 

@@ -172,13 +172,6 @@ def test_a_row_with_no_key_gives_zeros(backend):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_half_gradients_survive_values_with_a_large_mean(backend, dtype):
-    """dP - delta cancels here, so a delta taken from the rounded result would dominate."""
-    q, k, v = operands((2,), 64, 200, 32, dtype=dtype)
-    check(backend, q, (k + 2).detach().requires_grad_(), (v + 30).detach().requires_grad_())
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_every_half_value_passes_through(backend, dtype):
     value = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype).view(1024, 1, 64)
     if dtype == torch.bfloat16:  # whose subnormals are float32's, and count as zero

@@ -2,6 +2,12 @@
 
 namespace flash {
 
+bool Problem::may_hide() const {
+  return masks[0] || masks[1] || std::ranges::any_of(sequences, [](const Sequence& s) {
+           return !s.keys.empty() && s.band.seen_by_all(s.queries).clipped(s.keys) != s.keys;
+         });
+}
+
 void fold_groups(Problem& problem, Gradients* gradients) {
   // Dropout's bits depend on the head, and not on the row that it would become.
   if (problem.queries() != 1 || problem.sequences.size() != 1 || problem.dropout) return;

@@ -55,6 +55,10 @@ constexpr int kBiases = kMasks + 1, kSinks = kMasks;
 // may follow unrounded: the backward subtracts it from a near-equal value.
 constexpr Index kStateMax = 0, kStateSum = 1, kStateResult = 2;
 
+// Matrix units need an estimate of each query's mean key: see cpu/key_offset.h. The mean over keys
+// with this share of the weight is at worst sqrt(7) standard deviations from it.
+constexpr double kKeySample = 1.0 / 8;
+
 // score = softcap(scale * q . k) - slope * |position - j| + masks
 struct Problem {
   Index heads = 0;
@@ -79,6 +83,8 @@ struct Problem {
   Index key_width() const { return query.layout().cols; }
   Index value_width() const { return value.layout().cols; }
   bool keeps_result() const { return state.layout().cols > kStateResult; }
+  // Whether some score within a sequence can be hidden.
+  bool may_hide() const;
   // How many consecutive heads read the same keys and values.
   Index group() const { return std::min(key.run_of_heads(heads), value.run_of_heads(heads)); }
 };

@@ -3,7 +3,7 @@
 //   S = Q K^T    dP = dO V^T    dS = P * (dP - delta)    dV += P^T dO    dK += dS^T Q    dQ += dS K
 #pragma once
 
-#include "cpu/bias_gradient.h"
+#include "cpu/key_offset.h"
 #include "cpu/softmax.h"
 #include "cpu/worker.h"
 
@@ -25,13 +25,13 @@ class ChainedSum {
     return task.opens_chain() || (buffered_ && task.closes_chain);
   }
 
-  // Adds `factor * share` at `keys`.
-  void add(const BackwardTask& task, Range keys, Rows<T> share, T factor) const {
+  // Adds `factor * share` at `keys`, and returns what `write_rows` does.
+  Vec<T> add(const BackwardTask& task, Range keys, Rows<T> share, T factor) const {
     const Matrix result = gradient_.at(task.head).block(keys);
     const Index row = task.lane * rows_ + keys.begin - task.sequence->keys.begin;
     const Matrix sums = buffered_ ? buffers_.from(row).matrix(keys.size(), result.cols) : result;
-    write_rows<T>(task.closes_chain ? result : sums, share, Uniform<T>{factor},
-                  task.opens_chain() ? Matrix{} : sums);
+    return write_rows<T>(task.closes_chain ? result : sums, share, Uniform<T>{factor},
+                         task.opens_chain() ? Matrix{} : sums);
   }
 
  private:
@@ -46,12 +46,12 @@ class Backward : public Worker<Products> {
   using T = typename Products::T;
   using Base = Worker<Products>;
   using Base::problem_, Base::block_, Base::products_, Base::dropout_, Base::scores_, Base::keys_,
-      Base::values_;
+      Base::values_, Base::key_, Base::guard_;
 
  public:
   Backward(const Problem& problem, const Gradients& gradients, BackwardSchedule& schedule,
-           const ChainedSum<T>& key_sum, const ChainedSum<T>& value_sum)
-      : Base(problem, schedule),
+           const ChainedSum<T>& key_sum, const ChainedSum<T>& value_sum, bool guarded)
+      : Base(problem, schedule, guarded),
         gradients_(gradients),
         schedule_(schedule),
         key_sum_(key_sum),
@@ -65,6 +65,7 @@ class Backward : public Worker<Products> {
         key_buffer_(block_.keys, problem.key_width()),
         value_buffer_(block_.keys, problem.value_width()),
         bias_grads_(problem, gradients, block_),
+        key_offset_(Products::kRoundsTiles ? block_.queries : 0, problem.key_width()),
         max_(block_.queries),
         inverse_sum_(block_.queries),
         delta_(block_.queries),
@@ -92,15 +93,19 @@ class Backward : public Worker<Products> {
       for (const Tile& tile : tiles) add_tile(tile, tile.keys.shifted(-j));
 
       schedule_.await_turn(index, keys.end);
-      key_sum_.add(task, keys, key_grad_.total(keys.size()), scale);
-      value_sum_.add(task, keys, value_grad_.total(keys.size()), gain);
+      this->note_written(key_sum_.add(task, keys, key_grad_.total(keys.size()), scale));
+      this->note_written(value_sum_.add(task, keys, value_grad_.total(keys.size()), gain));
       if (!tiles.empty()) bias_grads_.add_block(task.head);
       schedule_.finish_turn(index, keys.end);
     }
-    write_rows<T>(gradients_.query.at(task.head).block(task.queries),
-                  query_grad_.total(task.queries.size()), Uniform<T>{scale});
+    const RowTerms<T> rows{delta_.data(), lse_grad_.data(), sink_weight_.data()};
+    const Rows<T> query_grad = query_grad_.total(task.queries.size());
+    if (Products::kRoundsTiles)
+      key_offset_.correct(query_grad, task.queries.size(), rows, bool(problem_.sinks));
+    this->note_written(write_rows<T>(gradients_.query.at(task.head).block(task.queries), query_grad,
+                                     Uniform<T>{scale}));
     schedule_.await_turn(index, BackwardSchedule::kAllKeys);
-    bias_grads_.add_rows(task, {delta_.data(), lse_grad_.data(), sink_weight_.data()});
+    bias_grads_.add_rows(task, rows);
     schedule_.finish_turn(index, BackwardSchedule::kAllKeys);
   }
 
@@ -108,8 +113,7 @@ class Backward : public Worker<Products> {
   // The tile's keys are these rows of the gradients' blocks.
   void add_tile(const Tile& tile, Range rows) {
     const Range queries = this->queries_of(tile), keys = this->keys_of(tile);
-    const Index i = queries.begin, key_width = problem_.key_width(),
-                value_width = problem_.value_width();
+    const Index i = queries.begin;
     this->compute_scores(tile, scores_, cap_slopes_);
     products_.scores(values_, keys, out_grads_, queries, score_grads_);
     dropout_.with_policy(tile, [&](auto keep) {
@@ -117,14 +121,43 @@ class Backward : public Worker<Products> {
                           keep);
     });
     settle_sole_keys<T>(tile, scores_, score_grads_, &inverse_sum_[i], &lse_grad_[i]);
+    guard_.zero_hidden(scores_);
+    guard_.zero_hidden(score_grads_);
     bias_grads_.collect(tile, score_grads_);
-    if (problem_.softcap) softcap_gradient<T>(tile, cap_slopes_, score_grads_);
-    products_.sum_over_queries(scores_, keys.size(), out_grad_rows_, queries, value_width,
-                               value_grad_.at(rows));
-    products_.sum_over_queries(score_grads_, keys.size(), query_rows_, queries, key_width,
-                               key_grad_.at(rows));
-    products_.sum_over_keys(score_grads_, queries.size(), keys_, keys, key_width,
-                            query_grad_.at(queries), false);
+    if (Products::kRoundsTiles) key_offset_.add_gradients(score_grads_, keys.size(), queries);
+    if (problem_.softcap) {
+      guard_.zero_hidden(cap_slopes_);
+      softcap_gradient<T>(tile, cap_slopes_, score_grads_);
+    }
+    sum_over_queries(tile, scores_, out_grad_rows_, out_grad_, value_grad_.at(rows));
+    sum_over_queries(tile, score_grads_, query_rows_, query_, key_grad_.at(rows));
+    add_query_gradient(tile);
+  }
+
+  // sums += transpose(factors) * rows, for the rows of `all` that `staged` holds.
+  void sum_over_queries(const Tile& tile, Rows<T> factors, const typename Products::Block& staged,
+                        const Matrix& all, Into<T> sums) {
+    const Matrix source = all.block(tile.queries);
+    const auto [block, rows] = guard_.finite_part({staged, this->queries_of(tile)}, source);
+    products_.sum_over_queries(factors, tile.keys.size(), block, rows, source.cols, sums);
+    guard_.add_rest(factors, source, sums.rows, true);
+  }
+
+  // dQ += dS K
+  void add_query_gradient(const Tile& tile) {
+    const Range queries = this->queries_of(tile);
+    const Matrix source = key_.block(tile.keys);
+    const auto [keys, rows] = guard_.finite_part({keys_, this->keys_of(tile)}, source);
+    const Into<T> sums = query_grad_.at(queries);
+    products_.sum_over_keys(score_grads_, queries.size(), keys, rows, source.cols, sums, false);
+    guard_.add_rest(score_grads_, source, sums.rows, false);
+    if constexpr (Products::kRoundsTiles) {
+      key_offset_.add_rounding(products_.rounding_errors(), queries);
+      if (key_offset_.sample(scores_, cap_slopes_, rows.size(), queries)) {
+        products_.sum_over_keys(scores_, queries.size(), keys, rows, source.cols,
+                                key_offset_.keys_at(queries), false);
+      }
+    }
   }
 
   // What the end of a task writes, and what the start of the likely next one reads.
@@ -139,13 +172,16 @@ class Backward : public Worker<Products> {
   }
 
   void load_queries(const Task& task) {
-    const Matrix out_grad = gradients_.out.at(task.head).block(task.queries);
+    query_ = problem_.query.at(task.head);
+    out_grad_ = gradients_.out.at(task.head);
+    const Matrix out_grad = out_grad_.block(task.queries);
     this->start_task(task);
     out_grads_.pack(out_grad, problem_.dropout.gain(), task.sequence->queries.size());
-    query_rows_.stage(problem_.query.at(task.head).block(task.queries), kForSums, task.keys.size());
+    query_rows_.stage(query_.block(task.queries), kForSums, task.keys.size());
     out_grad_rows_.stage(out_grad, kForSums, task.keys.size());
     query_grad_ = {query_buffer_, problem_.key_width()};
     bias_grads_.start_queries(task.queries);
+    if (Products::kRoundsTiles) key_offset_.start_queries();
     load_statistics(task, out_grad);
     include_lse_and_sinks(task);
   }
@@ -190,16 +226,20 @@ class Backward : public Worker<Products> {
   RowBuffer<T> query_buffer_, key_buffer_, value_buffer_;
   Sums<T> query_grad_, key_grad_, value_grad_;
   BiasGradients<T> bias_grads_;
+  KeyOffset<T> key_offset_;
+  Matrix query_, out_grad_;  // all of the current head's
   Scratch<T> max_, inverse_sum_, delta_, lse_grad_, sink_weight_;
 };
 
+// Returns whether the gradients of the queries, keys and values are finite.
 template <class Products, class T = typename Products::T>
-void backward(const Problem& problem, const Gradients& gradients, const Threads& threads) {
+bool backward(const Problem& problem, const Gradients& gradients, const Threads& threads,
+              bool guarded) {
   BackwardSchedule schedule(problem, gradients, threads, kKeysPerBlock);
   const ChainedSum<T> key_sum(gradients.key, schedule);
   const ChainedSum<T> value_sum(gradients.value, schedule);
-  run_tasks<Backward<Products>>(schedule, threads, problem, gradients, schedule, key_sum,
-                                value_sum);
+  return run_tasks<Backward<Products>>(schedule, threads, problem, gradients, schedule, key_sum,
+                                       value_sum, guarded);
 }
 
 }  // namespace

@@ -40,12 +40,14 @@ template <class Products>
 class Forward : public Worker<Products> {
   using T = typename Products::T;
   using Base = Worker<Products>;
-  using Base::problem_, Base::block_, Base::products_, Base::dropout_, Base::keys_, Base::values_;
+  using Base::problem_, Base::block_, Base::products_, Base::dropout_, Base::values_, Base::value_,
+      Base::guard_;
 
  public:
   // `splits` has room for every task's sums if the keys are split.
-  Forward(const Problem& problem, ForwardSchedule& schedule, const RunningBuffer<T>& splits)
-      : Base(problem, schedule),
+  Forward(const Problem& problem, ForwardSchedule& schedule, const RunningBuffer<T>& splits,
+          bool guarded)
+      : Base(problem, schedule, guarded),
         schedule_(schedule),
         splits_(splits),
         own_(schedule.splits() == 1, problem, block_) {}
@@ -83,12 +85,17 @@ class Forward : public Worker<Products> {
           online_softmax<T>(tile, scores, running.max + i, running.sum + i, decay, keep);
         });
         // O = decay * O + P V
-        products_.sum_over_keys(scores, tile.queries.size(), values_, this->keys_of(tile),
-                                problem_.value_width(), out.at(this->queries_of(tile), decay),
-                                true);
+        add_values(tile, scores, out.at(this->queries_of(tile), decay));
       }
     }
     out.total(task.queries.size());
+  }
+
+  void add_values(const Tile& tile, Rows<T> weights, Into<T> out) {
+    const Matrix source = value_.block(tile.keys);
+    const auto [values, rows] = guard_.finite_part({values_, this->keys_of(tile)}, source);
+    products_.sum_over_keys(weights, tile.queries.size(), values, rows, source.cols, out, true);
+    guard_.add_rest(weights, source, out.rows, false);
   }
 
   // What the end of a task writes, and what the start of the likely next one reads.
@@ -128,7 +135,7 @@ class Forward : public Worker<Products> {
     }
   }
 
-  void write_results(const Task& task, Running<T> running) const {
+  void write_results(const Task& task, Running<T> running) {
     const Matrix state = problem_.state.at(task.head).block(task.queries);
     const Matrix lse = problem_.lse ? problem_.lse.at(task.head).block(task.queries) : Matrix{};
     for (Index i = 0; i < state.rows; ++i) {
@@ -138,7 +145,8 @@ class Forward : public Worker<Products> {
     }
     invert_sums<T>(running.sum, state.rows, problem_.dropout.gain());
     const auto factor = [factors = running.sum](Index i) { return factors[i]; };
-    write_rows<T>(problem_.out.at(task.head).block(task.queries), running.out, factor);
+    this->note_written(
+        write_rows<T>(problem_.out.at(task.head).block(task.queries), running.out, factor));
     if (problem_.keeps_result()) {
       write_rows<T>(state.block({0, state.rows}, {kStateResult, state.cols}), running.out, factor);
     }
@@ -149,12 +157,13 @@ class Forward : public Worker<Products> {
   RunningBuffer<T> own_;
 };
 
+// Returns whether the result is finite.
 template <class Products, class T = typename Products::T>
-void forward(const Problem& problem, const Threads& threads) {
+bool forward(const Problem& problem, const Threads& threads, bool guarded) {
   ForwardSchedule schedule(problem, threads, kKeysPerBlock);
   const RunningBuffer<T> splits(schedule.splits() > 1 ? schedule.tasks() : 0, problem,
                                 schedule.block());
-  run_tasks<Forward<Products>>(schedule, threads, problem, schedule, splits);
+  return run_tasks<Forward<Products>>(schedule, threads, problem, schedule, splits, guarded);
 }
 
 }  // namespace

@@ -29,13 +29,32 @@ void with_products(const Problem& problem, Body body) {
   body.template operator()<WideProducts<float>>();
 }
 
+// Results of width zero cannot show what has reached the logsumexp or a mask's gradient.
+bool shows_nothing_hidden(const Problem& problem, bool is_finite) {
+  return (is_finite && problem.key_width() * problem.value_width() > 0) || !problem.may_hide();
+}
+
+void zero_dense(const Operand& operand) {
+  const Matrix& slice = operand.layout();
+  const Index elements = (slice.row_stride ? slice.rows : 1) * (slice.col_stride ? slice.cols : 1);
+  if (operand) std::memset(slice.data, 0, operand.slices() * elements * size_of(slice.dtype));
+}
+
+// These two run again with the guard on if what is hidden may have reached a result.
 void run_forward(const Problem& problem, const Threads& threads) {
-  with_products(problem, [&]<class Products>() { forward<Products>(problem, threads); });
+  with_products(problem, [&]<class Products>() {
+    const bool is_finite = forward<Products>(problem, threads, false);
+    if (!shows_nothing_hidden(problem, is_finite)) forward<Products>(problem, threads, true);
+  });
 }
 
 void run_backward(const Problem& problem, const Gradients& gradients, const Threads& threads) {
-  with_products(problem,
-                [&]<class Products>() { backward<Products>(problem, gradients, threads); });
+  with_products(problem, [&]<class Products>() {
+    const bool is_finite = backward<Products>(problem, gradients, threads, false);
+    if (shows_nothing_hidden(problem, is_finite)) return;
+    for (const Operand& bias : gradients.biases) zero_dense(bias);
+    backward<Products>(problem, gradients, threads, true);
+  });
 }
 
 void run_epilogue(const Epilogue& job, const Threads& threads) {

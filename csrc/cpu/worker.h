@@ -2,8 +2,7 @@
 #pragma once
 
 #include "cpu/dropout.h"
-#include "cpu/mask.h"
-#include "cpu/matmul/products.h"
+#include "cpu/guard.h"
 #include "cpu/matmul/sums.h"
 #include "cpu/score_options.h"
 
@@ -21,9 +20,10 @@ class Worker {
   using Unit = typename Products::Unit;
 
   Index scores_computed() const { return scores_computed_; }
+  bool wrote_finite() const { return std::isfinite(sum_lanes<T>(load(written_))); }
 
  protected:
-  Worker(const Problem& problem, const Schedule& schedule)
+  Worker(const Problem& problem, const Schedule& schedule, bool guarded)
       : problem_(problem),
         block_(schedule.block()),
         products_(block_),
@@ -31,6 +31,7 @@ class Worker {
         scores_(block_.keys, std::min(block_.queries, kPanel)),
         keys_(block_.keys, problem.key_width()),
         values_(block_.keys, problem.value_width()),
+        guard_(guarded, problem, block_),
         queries_(block_.queries, problem.key_width()),
         tiles_(TileClassifier::capacity(block_)),
         prefetches_(!schedule.fits_in_cache()) {}
@@ -106,8 +107,12 @@ class Worker {
       apply_alibi<T>(slopes, task_.sequence->band, tile, scores);
     }
     apply_masks<T>(problem_, task_, tile, scores);
+    guard_.start_tile(problem_, task_, tile, scores);
     scores_computed_ += tile.queries.size() * tile.keys.size();
   }
+
+  // Takes what `write_rows` returns.
+  void note_written(Vec<T> sum) { store(written_, load(written_) + sum); }
 
   char apart_[kCacheLine];  // from the previous worker. Aligning instead would slow malloc down
   const Problem& problem_;
@@ -116,19 +121,22 @@ class Worker {
   WeightDropout<T> dropout_;
   RowBuffer<T> scores_;
   typename Products::Block keys_, values_;
+  Guard<Products> guard_;
+  Matrix key_, value_;  // all of the current head's
 
  private:
   typename Products::QueryBlock queries_;
   Scratch<Tile> tiles_;
   bool prefetches_, nears_end_ = false;
   Task task_;
-  Matrix key_, value_;
+  T written_[kLanes<T>] = {};
   Index first_key_ = 0, scores_computed_ = 0;
 };
 
-// Runs all tasks of a schedule, on one `Pass(arguments...)` per worker.
+// Runs all tasks of a schedule, on one `Pass(arguments...)` per worker. Returns whether their
+// results are finite.
 template <class Pass, class... Arguments>
-void run_tasks(const Schedule& schedule, const Threads& threads, Arguments&... arguments) {
+bool run_tasks(const Schedule& schedule, const Threads& threads, Arguments&... arguments) {
   std::vector<Pass> passes;
   passes.reserve(schedule.workers());
   for (int w = 0; w < schedule.workers(); ++w) passes.emplace_back(arguments...);
@@ -140,6 +148,7 @@ void run_tasks(const Schedule& schedule, const Threads& threads, Arguments&... a
   });
   for (const Pass& pass : passes) counters().scores += pass.scores_computed();
   counters().workers += schedule.workers();
+  return std::ranges::all_of(passes, &Pass::wrote_finite);
 }
 
 }  // namespace

@@ -95,19 +95,26 @@ void copy_transposed(const Matrix& from, T factor, Rows<T> to) {
 }
 
 // to = factor(row) * from + addend. The addend is optional, has type T, and may be `to` itself.
-// Both matrices have consecutive columns.
+// Both matrices have consecutive columns. Returns a vector that is finite only if the result is.
 template <class T, class Factor>
-void write_rows(const Matrix& to, Rows<T> from, Factor factor, const Matrix& addend = {}) {
-  with_number_type<T>(to.dtype, [=]<class Stored>() {
+Vec<T> write_rows(const Matrix& to, Rows<T> from, Factor factor, const Matrix& addend = {}) {
+  Vec<T> total;
+  with_number_type<T>(to.dtype, [=, &total]<class Stored>() {
+    Vec<T> sum{};
     for (Index i = 0; i < to.rows; ++i) {
       const T scale = factor(i);
+      Vec<T> row_sum{};
       for (Index j = 0; j < to.cols; j += kLanes<T>) {
         Vec<T> v = load(from[i] + j) * scale;
         if (addend) v += load_as<T>(addend.row<T>(i) + j, to.cols - j);
         store_as<T>(to.row<Stored>(i) + j, v, to.cols - j);
+        row_sum += v;
       }
+      sum += row_sum;
     }
+    total = sum;
   });
+  return total;
 }
 
 template <class T>

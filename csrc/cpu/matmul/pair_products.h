@@ -59,6 +59,7 @@ class PairProducts {
 #else
   using Unit = PairArithmetic;
 #endif
+  static constexpr bool kRoundsTiles = true;
 
   class Block {
    public:
@@ -123,6 +124,7 @@ class PairProducts {
                      Into<float> out, bool are_weights) {
     const Index count = down.size();
     const Floats ones = Floats(Words{} + 0x3F803F80);
+    const auto weighs = splat<float>(are_weights) != 0;
     alignas(kCacheLine) float corrections[kPanel];
     for (Index i = 0; i < queries; i += kSide) {
       Floats exact{}, rounded{};
@@ -131,15 +133,18 @@ class PairProducts {
                      second = j + 1 < count ? load(tile[j + 1] + i) : Floats{};
         const Floats pair = interleave_halves(round_to_pairs(first, second));
         store(pairs_[j / 2] + i, pair);
-        if (!are_weights) continue;
         exact += first + second;
         rounded = multiply_add_pairs(rounded, pair, ones);
       }
-      store(corrections + i, rounded > 0 ? exact / rounded : splat(1.0f));
+      store(rounding_errors_ + i, rounded - exact);
+      store(corrections + i, rounded > 0 && weighs ? exact / rounded : splat(1.0f));
     }
     multiply(transposed<float>(pairs_), keys.row_pairs_.from(down.begin / 2),
              {queries, width, ceil_div(count, 2)}, out, corrections, 1);
   }
+
+  // For each query of the last such tile, what rounding added to its sum.
+  const float* rounding_errors() const { return rounding_errors_; }
 
   void sum_over_queries(Rows<float> tile, Index keys, const Block& queries, Range across,
                         Index width, Into<float> out) {
@@ -167,6 +172,7 @@ class PairProducts {
   }
 
   RowBuffer<float> pairs_;
+  float rounding_errors_[kPanel];
 };
 
 }  // namespace

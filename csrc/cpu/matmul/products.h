@@ -37,6 +37,7 @@ class WideProducts {
  public:
   using T = Real;
   using Unit = PlainArithmetic;  // of which each thread holds one while it works
+  static constexpr bool kRoundsTiles = false;
 
   // Rows of keys, values, queries or the result's gradient.
   class Block {
