@@ -158,10 +158,10 @@ def matrix_limits():
 @pytest.mark.vulkan
 def test_a_wrong_layout_is_found_out(matrix_limits):
     with use_limits(matrix_limits):
-        assert _vulkan.working_layout(0).handover == matrix_limits.layout.handover
+        assert _vulkan.checked_limits(0).layout.handover == matrix_limits.layout.handover
     matrix_limits.layout = _vulkan.MatrixLayout(2, 2, 2, False, IN_PLACE)
     with use_limits(matrix_limits):
-        assert _vulkan.working_layout(0) is None
+        assert _vulkan.checked_limits(0).layout is None
 
 
 @pytest.mark.vulkan
@@ -169,7 +169,7 @@ def test_the_transposed_layout_through_shared_memory(matrix_limits):
     """On lavapipe, this runs the scores as AMD's GPUs do."""
     matrix_limits.layout.transposed, matrix_limits.layout.handover = True, THROUGH_SHARED
     with use_limits(matrix_limits), launched_shaders() as ran:
-        assert _vulkan.working_layout(0).transposed
+        assert _vulkan.checked_limits(0).layout.transposed
         q, k, v = operands((2,), 50, 70, 24, dtype=torch.float16)
         check(GPU, q, k, v, is_causal=True, dropout_p=0.2, attn_mask=random(50, 70))
     assert all(shader.tiling["transposed"] for shader in ran if shader.name.endswith("ward"))

@@ -76,6 +76,9 @@ def workloads(quick: bool) -> Iterator[tuple[str, Callable[[], None]]]:
 
 def main() -> None:
     native = importlib.import_module("flash_ext.vulkan.extension")._vulkan
+    adapter = importlib.import_module("flash_ext.vulkan").get_device_properties()
+    if "radv" in adapter.driver and adapter.shares_graphics_queue:
+        sys.exit("AMD's chips have a queue for compute alone, but the graphics queue was chosen")
     labels = [""] * len(native.compiled_shaders(0))
     for label, run in workloads("--quick" in sys.argv):
         run()

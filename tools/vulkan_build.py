@@ -37,6 +37,7 @@ MODULES = {
         ["rows", "epilogue", "matvec", "attention_rows", "attention_cover"], tuple(_FLOATS)
     ),
     **dict.fromkeys(["matmul", "attention_forward", "attention_backward"], tuple(_TILED)),
+    **dict.fromkeys(["attention_forward_apart", "attention_backward_apart"], tuple(_TILED)),
     "layout_check": tuple(_MATRICES),
 }
 
@@ -93,11 +94,10 @@ def _compile(compiler: Path, module: str, flavour: str, target: Path) -> None:
     # 41012 lists the capabilities used, and 41017 objects to functions that a shader never calls.
     # 41035 cannot see that a loop to a specialisation constant fills an array.
     flags += ["-warnings-disable", "41012,41017,41035", "-warnings-as-errors", "all"]
+    flags += ["-DATTEMPTS_APART"] if module.endswith("_apart") else []
+    source = SHADERS / f"{module.removesuffix('_apart')}.slang"
     unfinished = target.with_suffix(".tmp")
-    subprocess.run(
-        [compiler, SHADERS / f"{module}.slang", *FLAVOURS[flavour], *flags, "-o", unfinished],
-        check=True,
-    )
+    subprocess.run([compiler, source, *FLAVOURS[flavour], *flags, "-o", unfinished], check=True)
     code = spirv.Module(unfinished.read_bytes())
     code.drop_source_language()
     code.straighten_loops()

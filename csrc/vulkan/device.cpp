@@ -45,7 +45,7 @@ Device& Device::get(int index) {
   if (!open_devices[index]) {
     pthread_atfork(nullptr, nullptr, [] { forked = true; });
     Device* device = new Device(usable[index]);
-    usable[index].limits.layout = working_layout(*device);
+    device->set_limits(checked_limits(*device));
     open_devices[index] = device;
   }
   return *open_devices[index];

@@ -106,7 +106,8 @@ void Pipelines::save_cache() {
 }
 
 VkShaderModule Pipelines::module_of(const Shader& shader) {
-  const std::string file = std::string(shader.name) + "." + std::string(shader.flavour) + ".spv";
+  std::string file;
+  file.append(shader.name).append(shader.variant).append(".").append(shader.flavour).append(".spv");
   VkShaderModule& module = modules_[file];
   if (module) return module;
   const std::string contents = read_file(folders.shaders / file);

@@ -17,11 +17,12 @@ struct Folders {
 };
 inline Folders folders;
 
-// A shader's file is <name>.<flavour>.spv. Constant i has the specialisation number i.
+// A shader's file is <name><variant>.<flavour>.spv. Constant i has the specialisation number i.
 struct Shader {
   std::string_view name, flavour;
   std::array<int, gpu::kOwnConstants> constants{};
   bool uses_subgroups = false;
+  std::string_view variant{};
 
   auto operator<=>(const Shader&) const = default;
 

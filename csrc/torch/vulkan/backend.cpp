@@ -6,6 +6,7 @@
 #include <c10/core/DeviceGuard.h>
 
 #include "torch/vulkan/common.h"
+#include "vulkan/launch/attention.h"
 
 namespace flash::binding {
 namespace {

@@ -90,7 +90,7 @@ void bind_test_hooks(py::module_& module) {
   module.def("with_vendor_rules", with_vendor_rules);
   module.def("spills_in", spills_in);
   module.def("set_limits", [](int index, const Limits& to) { Device::get(index).set_limits(to); });
-  module.def("working_layout", [](int index) { return working_layout(Device::get(index)); });
+  module.def("checked_limits", [](int index) { return checked_limits(Device::get(index)); });
   // Each of the next `count` tiled shaders to be compiled reports a spill.
   module.def("simulate_spills", [](int count) {
     static int remaining;

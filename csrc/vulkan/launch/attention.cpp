@@ -1,3 +1,5 @@
+#include "vulkan/launch/attention.h"
+
 #include "vulkan/launch/attention_call.h"
 
 namespace flash::vulkan {
@@ -14,9 +16,14 @@ SumPlan::Size size_of_pass(const AttentionCall& call, const Tiling& t, Index mem
                                        t.key_width + t.value_width);
   // Decoding takes as long as reading its keys, and a score's exponential as 64 multiply-adds.
   const double per_score = widths * (t.role == gpu::kForward ? 1 : 2) + 64;
+  const Index loops =
+      t.flow == gpu::kChunked ? 4 * ceil_div(widths, t.widest) : 2 * t.side / t.part;
+  // A second attempt takes the streamed rows one by one.
+  const Index guarded_loops =
+      call.problem.may_hide() * (loops + t.side * (t.uses_matrices() ? t.widest / t.k : 1) / 6);
   return {Blocks::count(call, t), members * call.tiles(t),
           per_score * std::max(t.rows, 32) * t.side, t.flow == gpu::kDirect ? 2 : 256 / t.side,
-          t.flow == gpu::kChunked ? 4 * ceil_div(widths, t.widest) : 2 * t.side / t.part};
+          loops + guarded_loops};
 }
 
 // For results whose rows only a few workgroups share out, or with `splits` as many that sum them.
@@ -28,86 +35,101 @@ void set_lanes(gpu::AttentionArgs& args, Index quads_per_lane, Index splits) {
 // One role of attention_backward.slang.
 class BackwardPass {
  public:
-  BackwardPass(const AttentionCall& call, const Strided& result_grad, const char* statistics)
-      : call_(call), result_grad_(result_grad), statistics_(statistics) {}
-
   // The first target is that of dQ, dK or a mask, and the second that of dV, or the sinks' rows
-  // that the queries' pass completes. Returns false, with nothing done, if the role does not fit.
-  bool run(int role, const Strided& first, const Strided& second) const {
-    const Problem& problem = call_.problem;
-    const bool of_mask = role == gpu::kMaskGradient,
-               of_sinks = role == gpu::kQueryGradient && second;
-    const bool written[] = {role != gpu::kValueGradient && !of_mask,
-                            bool(role & gpu::kValueGradient)};
-    const Strided* targets[] = {&first, &second};
-    const Index owners =
-        by_key(role) ? (role == gpu::kValueGradient ? second : first).slices() : problem.heads;
-    const Index members = problem.heads / owners;
-    int options = call_.options() | of_sinks * gpu::kSinkGradient | gpu::kWideResults;
+  // that the queries' pass completes.
+  BackwardPass(const AttentionCall& call, int role, const Strided& first, const Strided& second)
+      : call_(call),
+        role_(role),
+        targets_{first, second},
+        written_{role != gpu::kValueGradient && !of_mask(), bool(role & gpu::kValueGradient)},
+        owners_(by_key(role) ? targets_[role == gpu::kValueGradient].slices() : call.problem.heads),
+        options_(call.options() | of_sinks() * gpu::kSinkGradient | gpu::kWideResults) {
     for (int i = 0; i < 2; ++i) {
-      if (written[i] && !targets[i]->is_aligned(4)) options &= ~gpu::kWideResults;
+      if (written_[i] && !targets_[i].is_aligned(4)) options_ &= ~gpu::kWideResults;
     }
-    const auto shader_for = [&](int bits) {
-      return attention_shader(
-          call_.device,
-          {call_.dtype, role, of_mask ? options : bits, problem.key_width(), problem.value_width(),
-           owners, call_.longest(by_key(role)), call_.longest(!by_key(role))});
-    };
-    if (!shader_for(options)) return false;
+  }
 
-    // A mask's workgroups are sliced by queries, if it varies by them, and the others by columns.
-    const bool has_one_tile = of_mask && first.view.row_stride != 0;
-    const auto slices = [&](const Tiling& t) -> Index {
-      if (of_mask) return has_one_tile ? ceil_div(problem.queries(), t.side) : 1;
-      return column_slices(t, std::max(written[0] * first.cols, written[1] * second.cols));
-    };
-    bool fits = true;
-    const SumPlan plan(
-        call_.device.limits(), options,
-        [&](int bits) {
-          const auto shader = shader_for(bits);
-          fits = shader.has_value();
-          return fits ? *shader : *shader_for(options);
-        },
-        [&](const Tiling& t) {
-          SumPlan::Size size = size_of_pass(call_, t, members);
-          size.groups *= owners * slices(t);
-          if (has_one_tile) size.steps = members;
-          if (of_mask || of_sinks) size.least_steps = INT32_MAX;  // splits would add to one place
-          return size;
-        });
-    if (!fits) return false;
+  // Only dK and dV together can be too much for the registers.
+  bool fits() const { return choose(options_).shader && !choose(make_plan().options).spills; }
 
-    const Blocks blocks(call_, plan.tiling());
+  void run(const Strided& result_grad, const Strided& lse_grad, const char* statistics) const {
+    const SumPlan plan = make_plan();
+    const Tiling t = plan.tiling();
+    const Blocks blocks(call_, t);
     Launch launch(call_.device);
     gpu::AttentionArgs args = call_.describe(launch);
     blocks.describe(launch, args);
-    args.views[gpu::kResultGrad] = result_grad_.read_by(launch);
-    args.statistics = launch.reads(statistics_);
+    args.views[gpu::kResultGrad] = result_grad.read_by(launch);
+    args.views[gpu::kLseGrad] = lse_grad.read_by(launch);
+    args.statistics = launch.reads(statistics);
     args.options = plan.options | gpu::kRagged;
-    args.members = members;
-    args.column_slices = slices(plan.tiling());
+    args.members = laps(t);
+    args.column_slices = slices(t);
     std::optional<Temporary> partials[2];
     for (int i = 0; i < 2; ++i) {
-      const Strided& target = *targets[i];
+      const Strided& target = targets_[i];
       args.views[gpu::kTarget + i] = target.written_by(launch);
-      if (!written[i] || !plan.is_partial()) continue;
+      if (!plan.is_partial() || !(written_[i] || corrects_offset(t))) continue;
       partials[i].emplace(
-          call_.device, partial_bytes(call_.dtype, owners * plan.splits, target.rows, target.cols));
+          call_.device,
+          written_[i] ? partial_bytes(call_.dtype, owners_ * plan.splits, target.rows, target.cols)
+                      : partial_bytes(call_.dtype, size(t).groups, t.rows, 4));
       args.partials[i] = launch.writes(partials[i]->data());
     }
     plan.run(launch, args, [] {});
     for (int i = 0; i < 2; ++i) {
-      if (partials[i])
-        add_splits(call_.device, partials[i]->data(), plan.splits, targets[i]->by_slice());
+      if (written_[i] && partials[i])
+        add_splits(call_.device, partials[i]->data(), plan.splits, targets_[i].by_slice());
     }
-    return true;
   }
 
  private:
+  bool of_mask() const { return role_ == gpu::kMaskGradient; }
+  bool of_sinks() const { return role_ == gpu::kQueryGradient && targets_[1]; }
+  bool has_one_tile() const { return of_mask() && targets_[0].view.row_stride != 0; }
+  bool corrects_offset(const Tiling& t) const {
+    return role_ == gpu::kQueryGradient && t.uses_matrices();
+  }
+  // How often a workgroup goes through the tiles: once for each head that shares its target.
+  Index laps(const Tiling& t) const {
+    return corrects_offset(t) ? 2 : call_.problem.heads / owners_;
+  }
+
+  SumPlan make_plan() const {
+    return {call_.device.limits(), options_, [&](int options) { return *choose(options).shader; },
+            [&](const Tiling& t) { return size(t); }};
+  }
+
+  Pipelines::Choice choose(int options) const {
+    const Problem& problem = call_.problem;
+    return attention_shader(
+        call_.device, {call_.dtype, role_, of_mask() ? options_ : options, problem.key_width(),
+                       problem.value_width(), owners_, call_.longest(by_key(role_)),
+                       call_.longest(!by_key(role_))});
+  }
+
+  // A mask's workgroups are sliced by queries, if it varies by them, and the others by columns.
+  Index slices(const Tiling& t) const {
+    if (of_mask()) return has_one_tile() ? ceil_div(call_.problem.queries(), t.side) : 1;
+    return column_slices(t,
+                         std::max(written_[0] * targets_[0].cols, written_[1] * targets_[1].cols));
+  }
+
+  SumPlan::Size size(const Tiling& t) const {
+    SumPlan::Size size = size_of_pass(call_, t, laps(t));
+    size.groups *= owners_ * slices(t);
+    if (has_one_tile()) size.steps = laps(t);
+    // Splits would add to one place, or know only part of a row's sum.
+    if (of_mask() || of_sinks() || corrects_offset(t)) size.least_steps = INT32_MAX;
+    return size;
+  }
+
   const AttentionCall& call_;
-  const Strided& result_grad_;
-  const char* statistics_;
+  int role_;
+  Strided targets_[2];
+  bool written_[2];
+  Index owners_;
+  int options_;
 };
 
 // A number for each head and query.
@@ -127,10 +149,11 @@ void attention_forward(Device& device, const Problem& problem) {
   const SumPlan plan(
       device.limits(), call.options() | call.result_options(),
       [&](int options) {
-        return *attention_shader(
-            device, {call.dtype, gpu::kForward, options, problem.key_width(), width, problem.heads,
-                     call.longest(false), call.longest(true),
-                     problem.keeps_result() || size_of(call.dtype) > 2});
+        return *attention_shader(device,
+                                 {call.dtype, gpu::kForward, options, problem.key_width(), width,
+                                  problem.heads, call.longest(false), call.longest(true),
+                                  problem.keeps_result() || size_of(call.dtype) > 2})
+                    .shader;
       },
       [&](const Tiling& t) {
         SumPlan::Size size = size_of_pass(call, t, 1);
@@ -164,29 +187,34 @@ void attention_backward(Device& device, const Problem& problem, const Gradients&
   const Aligned result_grad(device, Strided(gradients.out), false);
   const Temporary statistics(device,
                              partial_bytes(call.dtype, problem.heads, problem.queries(), 4));
-  const Strided sinks = per_query(problem, sink_rows);
+  const Strided sinks = per_query(problem, sink_rows), lse_grad(gradients.lse);
   Launch launch(device);
   gpu::AttentionArgs args = call.describe(launch);
   args.views[gpu::kResult] = Strided(problem.out).read_by(launch);
   args.views[gpu::kState] = Strided(problem.state).read_by(launch);
   args.views[gpu::kResultGrad] = result_grad.read_by(launch);
-  args.views[gpu::kLseGrad] = Strided(gradients.lse).read_by(launch);
+  args.views[gpu::kLseGrad] = lse_grad.read_by(launch);
   args.views[gpu::kTarget] = sinks.written_by(launch);
   args.views[gpu::kTarget + 1] = per_query(problem, shift_rows).written_by(launch);
   args.statistics = launch.writes(statistics.data());
   set_lanes(args, 4, 1);
   call.run_rows(launch, gpu::kPrepareBackward, args);
 
-  const BackwardPass pass(call, result_grad, statistics.data());
+  const auto run = [&](int role, const Strided& first, const Strided& second) {
+    BackwardPass(call, role, first, second).run(result_grad, lse_grad, statistics.data());
+  };
   const Strided key(gradients.key), value(gradients.value);
-  pass.run(gpu::kQueryGradient, Strided(gradients.query), sinks);
+  run(gpu::kQueryGradient, Strided(gradients.query), sinks);
   if (problem.keys() == 0) return;
-  if (!key || !value || !pass.run(gpu::kKeyGradient | gpu::kValueGradient, key, value)) {
-    if (key) pass.run(gpu::kKeyGradient, key, {});
-    if (value) pass.run(gpu::kValueGradient, {}, value);
+  constexpr int kBoth = gpu::kKeyGradient | gpu::kValueGradient;
+  if (key && value && BackwardPass(call, kBoth, key, value).fits()) {
+    run(kBoth, key, value);
+  } else {
+    if (key) run(gpu::kKeyGradient, key, {});
+    if (value) run(gpu::kValueGradient, {}, value);
   }
   for (const Operand& bias : gradients.biases) {
-    if (bias && bias.layout().col_stride != 0) pass.run(gpu::kMaskGradient, Strided(bias), {});
+    if (bias && bias.layout().col_stride != 0) run(gpu::kMaskGradient, Strided(bias), {});
   }
 }
 

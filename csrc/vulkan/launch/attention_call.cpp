@@ -112,12 +112,13 @@ gpu::AttentionArgs AttentionCall::describe(Launch& launch) const {
   args.value_width = problem.value_width();
   args.keeps_result = problem.keeps_result();
   args.members = 1;
+  args.key_sample = kKeySample;
   return args;
 }
 
 int AttentionCall::options() const {
   int bits = bool(problem.dropout) * gpu::kDropout | (problem.softcap != 0) * gpu::kSoftcap |
-             bool(problem.slopes) * gpu::kAlibi;
+             bool(problem.slopes) * gpu::kAlibi | problem.may_hide() * gpu::kHides;
   for (int m = 0; m < kMasks; ++m) {
     if (problem.masks[m] && problem.keys() > 0)
       bits |= (int(problem.masks[m].layout().dtype) + 1) << (gpu::kMaskOptions + 4 * m);

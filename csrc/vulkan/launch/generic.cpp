@@ -9,7 +9,7 @@ constexpr double kWorkPerElement = 64;
 
 // The threads that share a run of `length` elements, when each should get about `each`.
 Index lanes_for(Index length, Index each) {
-  return std::min<Index>(gpu::kThreads, std::bit_ceil<std::uint64_t>(ceil_div(length, each)));
+  return power_of_two(ceil_div(length, each), 1, gpu::kThreads);
 }
 
 // Runs `args` on the segments, as many at a time as it holds. `fill` returns a segment's groups.

@@ -11,6 +11,11 @@
 
 namespace flash::vulkan {
 
+inline int power_of_two(Index at_least, Index least, Index most) {
+  const Index wanted = std::bit_ceil<std::uint64_t>(at_least);
+  return std::bit_floor<std::uint64_t>(std::clamp(wanted, least, most));
+}
+
 // The type that a shader computes in.
 enum class Compute { kFloat32, kFloat64, kInt64 };
 
@@ -110,14 +115,9 @@ struct BatchedMatmul {
 void matmul(Device& device, const BatchedMatmul& job, const Epilogue& then = {});
 void epilogue(Device& device, const Epilogue& job);
 
-// The first of the layouts that the device's vendor suggests which its driver really has.
-// It also takes the matrix units from a type that the driver does not round to the nearest.
-std::optional<MatrixLayout> working_layout(Device& device);
-
-void attention_forward(Device& device, const Problem& problem);
-// Biases that do not vary by key are not summed here. If given, the two dense [heads][queries]
-// arrays receive each row's gradient of its sink, and of a number added to all its scores.
-void attention_backward(Device& device, const Problem& problem, const Gradients& gradients,
-                        char* sink_rows, char* shift_rows);
+// Tries the matrix units, and returns the device's limits with what it found. A type loses them if
+// the driver does not round it to the nearest. The layout is the first that the driver really has,
+// of those that its vendor suggests.
+Limits checked_limits(Device& device);
 
 }  // namespace flash::vulkan

@@ -29,24 +29,24 @@ int faults_of(Device& device, MatrixLayout layout, DType dtype) {
 
 }  // namespace
 
-std::optional<MatrixLayout> working_layout(Device& device) {
+Limits checked_limits(Device& device) {
   Limits limits = device.limits();
-  const std::vector<MatrixLayout> layouts = layouts_to_try(limits);
+  std::vector<MatrixLayout> layouts = layouts_to_try(limits);
   for (const auto& [dtype, shape] : {std::pair(DType::kFloat16, &limits.float16_matrix),
                                      std::pair(DType::kBFloat16, &limits.bfloat16_matrix)}) {
     if (!*shape) continue;
     // Any layout will do to try the rounding, which matmul relies on too.
     const MatrixLayout any{std::min((*shape)->n, limits.subgroup), 1, 1, false, gpu::kInPlace};
-    if (faults_of(device, layouts.empty() ? any : layouts[0], dtype) & gpu::kWrongRounding) {
-      shape->reset();
-      device.set_limits(limits);
+    int faults = 0;
+    while ((faults = faults_of(device, layouts.empty() ? any : layouts[0], dtype)) ==
+               gpu::kWrongLayout &&
+           !layouts.empty()) {
+      layouts.erase(layouts.begin());
     }
+    if (faults & gpu::kWrongRounding) shape->reset();
   }
-  for (const MatrixLayout layout : layouts) {
-    if (!(faults_of(device, layout, DType::kFloat16) | faults_of(device, layout, DType::kBFloat16)))
-      return layout;
-  }
-  return std::nullopt;
+  limits.layout = layouts.empty() ? std::nullopt : std::optional(layouts[0]);
+  return limits;
 }
 
 }  // namespace flash::vulkan

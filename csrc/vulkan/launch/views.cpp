@@ -76,7 +76,7 @@ gpu::View Strided::at(VkDeviceAddress address) const {
 
 // The copy's rows are padded with zeros to whole pieces, and to at least one.
 Aligned::Aligned(Device& device, const Strided& given, bool may_be_far) : Strided(given) {
-  const Index piece = size_of(dtype) == 2 ? 8 : 4;
+  const Index piece = gpu::pieceOf(int(dtype));
   if (rows == 0 || (cols > 0 && is_aligned(piece) && (may_be_far || !is_far()))) return;
   const Index padded = round_up(std::max<Index>(cols, 1), piece);
   copy_.emplace(device, slices() * rows * padded * size_of(dtype));

@@ -4,6 +4,9 @@
 // That takes a dispatch for dQ = dS K, one for dK = dS^T Q and dV = P^T dO, and one per mask. Where
 // registers are short, dK and dV get one each.
 #include "attention/tile.slang"
+#ifdef MATRIX_ELEMENT
+#include "attention/key_offset.slang"
+#endif
 
 bool computes(int gradients) { return (ROLE & gradients) != 0; }
 
@@ -21,8 +24,9 @@ void loadBoth(inout Own first, inout Own second, uint head) {
 // so it carries along what rounding has dropped.
 struct Totals {
   real sums[MY_ROWS], excess[MY_ROWS];
+  real capped[MY_ROWS];  // the sum after the soft cap's slope
 
-  [mutating] void clear() { EACH(r, MY_ROWS) sums[r] = excess[r] = 0; }
+  [mutating] void clear() { EACH(r, MY_ROWS) sums[r] = excess[r] = capped[r] = 0; }
 
   [mutating] void add(int r, real value) {
     const real term = ROLE == kMaskGradient ? strictDifference(value, excess[r]) : value;
@@ -38,7 +42,6 @@ void softmaxGradient(inout Scores weights, inout Scores grads, inout Totals tota
                      real4 ownStatistics[MY_ROWS], Tile tile, Head head, inout Stream stream,
                      int part) {
   const Scores capped = weights;
-  const real inverseCap = 1 / number(args.softcap);
   tile.addBias(weights, head);
   EACH(c, MY_SEEN) EACH(r, MY_ROWS) {
     const real4 row = byKey() ? stream.statisticsAt(part + mySeen(c)) : ownStatistics[r];
@@ -46,14 +49,14 @@ void softmaxGradient(inout Scores weights, inout Scores grads, inout Totals tota
     const real weight = exponential(strictDifference(score, row.x)) * row.y;
     const bool hidden = score == -INFINITY, kept = !has(kDropout) || head.keeps(stream, part, r, c);
     real grad = weight * ((kept ? SCORE(grads, r, c) : 0) * row.z - row.w);
-    grad = hidden ? 0 : grad;
+    grad = hidden ? hiddenWeight() : grad;
     totals.add(r, grad);
     if (has(kSoftcap) && ROLE != kMaskGradient) {
-      const real ratio = SCORE(capped, r, c) * inverseCap;
-      grad *= 1 - ratio * ratio;
+      grad = hidden ? grad : grad * capSlope(SCORE(capped, r, c));
+      totals.capped[r] += grad;
     }
     SCORE(grads, r, c) = grad;
-    SCORE(weights, r, c) = or(hidden, !kept) ? 0 : weight;
+    SCORE(weights, r, c) = hidden ? hiddenWeight() : kept ? weight : 0;
   }
 }
 
@@ -109,43 +112,58 @@ void correctSinkGradient(Totals totals, real4 statistics[MY_ROWS]) {
   }
 }
 
-[shader("compute")] [numthreads(THREADS, 1, 1)]
-void main(uint3 id : SV_GroupID) {
-  PRESERVE_SPECIAL_VALUES;
-  startAttention(dispatch.first_group + id.x);
-  const uint firstHead = memberHead(0);
-  Stream stream;
-  stream.start();
-  int firstTile = 0, tiles = stream.tileCount();
-  if (hasOneTile()) {
-    firstTile = slice - uint(stream.origin) / SIDE;
-    tiles = firstTile >= 0 && firstTile < tiles ? 1 : 0;
-  }
-
+struct Backward : IAttempt {
   Own own, ownSecond;
-  if (ROLE != kMaskGradient) loadBoth(own, ownSecond, firstHead);
+  real4 ownStatistics[MY_ROWS];
   Sums grad, valueGrad;
   Scores maskGrad;
-  grad.clear();
-  valueGrad.clear();
-  maskGrad.clear();
   Totals totals;
-  totals.clear();
-  real4 ownStatistics[MY_ROWS];
-  EACH(r, MY_ROWS)
-    ownStatistics[r] = byKey() ? real4(0) : statisticsOf(owner, block.first + myRow(r));
+#ifdef MATRIX_ELEMENT
+  KeyOffset keyOffset;
+#endif
 
-  // The steps go through the tiles of each head that shares the target.
-  const int2 steps = stepsOf(split, args.members * tiles);
-  for (int step = steps.x; step < steps.y;) {
-    const int member = byKey() ? uint(step) / max(tiles, 1) : 0, done = member * tiles;
-    const int end = byKey() ? min(steps.y, done + tiles) : steps.y;
-    stream.open(memberHead(member), int2(step, end) - done + firstTile);
-    step = end;
+  // By key, the steps go through the tiles of each head that shares the target. For dQ on matrix
+  // units, they go through the keys twice.
+  [mutating] void run(inout Stream stream) {
+    int firstTile = 0, tiles = stream.tileCount();
+    if (hasOneTile()) {
+      firstTile = slice - uint(stream.origin) / SIDE;
+      tiles = firstTile >= 0 && firstTile < tiles ? 1 : 0;
+    }
+    if (ROLE != kMaskGradient) loadBoth(own, ownSecond, memberHead(0));
+    EACH(r, MY_ROWS)
+      ownStatistics[r] = byKey() ? real4(0) : statisticsOf(owner, block.first + myRow(r));
+    grad.clear();
+    valueGrad.clear();
+    maskGrad.clear();
+    totals.clear();
+    const int2 steps = stepsOf(split, args.members * tiles);
+    if (!byKey()) addTiles(stream, owner, min(steps, tiles));
+    for (int step = steps.x; byKey() && step < steps.y;) {
+      const int member = uint(step) / max(tiles, 1), done = member * tiles;
+      const int end = min(steps.y, done + tiles);
+      addTiles(stream, memberHead(member), int2(step, end) - done + firstTile);
+      step = end;
+    }
+#ifdef MATRIX_ELEMENT
+    if (ROLE != kQueryGradient) return;
+    sync();
+    startAfresh();
+    stream.start(stream.isGuarded);
+    EACH(r, MY_ROWS) {
+      const real uncapped = rowSum(totals.sums[r]);
+      keyOffset.start(r, ownStatistics[r], rowSum(grad.weightSums[r]),
+                      has(kSoftcap) ? rowSum(totals.capped[r]) : uncapped, uncapped);
+    }
+    keyOffset.correct(grad, own, stream, max(steps - tiles, 0), ownStatistics);
+#endif
+  }
+
+  [mutating] void addTiles(inout Stream stream, uint ofHead, int2 range) {
+    stream.open(ofHead, range);
     Head head;
     head.start(stream);
-    if (ROLE == kMaskGradient) loadBoth(own, ownSecond, stream.head);  // each head has its keys
-
+    if (ROLE == kMaskGradient) loadBoth(own, ownSecond, ofHead);  // each head has its keys
     while (stream.hasNext()) {
       stream.advance();
       EACH_PART(part) {
@@ -163,11 +181,28 @@ void main(uint3 id : SV_GroupID) {
     }
   }
 
-  if (ROLE == kMaskGradient) addMaskGradient(maskGrad, totals, firstHead);
-  if (ROLE == kQueryGradient && has(kSinkGradient) && slice == 0)
-    correctSinkGradient(totals, ownStatistics);
-  if (computes(kQueryGradient | kKeyGradient))
-    grad.drain(Gradient(0, firstHead, number(args.scale)), KEY_WIDTH);
-  if (computes(kValueGradient))
-    valueGrad.drain(Gradient(1, firstHead, number(args.dropout.gain)), VALUE_WIDTH);
+  real total() { return grad.total(KEY_WIDTH) + valueGrad.total(VALUE_WIDTH); }
+
+  [mutating] void write() {
+    const uint head = memberHead(0);
+    if (ROLE == kMaskGradient) addMaskGradient(maskGrad, totals, head);
+    if (ROLE == kQueryGradient && has(kSinkGradient) && slice == 0)
+      correctSinkGradient(totals, ownStatistics);
+    if (computes(kQueryGradient | kKeyGradient))
+      grad.drain(Gradient(0, head, number(args.scale)), KEY_WIDTH);
+    if (computes(kValueGradient))
+      valueGrad.drain(Gradient(1, head, number(args.dropout.gain)), VALUE_WIDTH);
+#ifdef MATRIX_ELEMENT
+    if (ROLE == kQueryGradient && has(kPartial)) keyOffset.carryOver();
+#endif
+  }
+};
+
+[shader("compute")] [numthreads(THREADS, 1, 1)]
+void main(uint3 id : SV_GroupID) {
+  PRESERVE_SPECIAL_VALUES;
+  startAttention(dispatch.first_group + id.x);
+  Backward backward;
+  runAttempts(backward);
+  backward.write();
 }

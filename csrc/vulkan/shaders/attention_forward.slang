@@ -62,6 +62,22 @@ struct Softmax {
   }
 };
 
+// Which of a thread's scores are hidden, which their weights no longer show.
+struct Hidden {
+  uint words[(MY_ROWS * MY_SEEN + 31) / 32];
+
+  [mutating] void find(Scores scores, bool isWanted) {
+    EACH(w, (MY_ROWS * MY_SEEN + 31) / 32) words[w] = 0;
+    if (!isWanted) return;
+    EACH(i, MY_ROWS * MY_SEEN) words[i / 32] |= scores.values[i] == -INFINITY ? 1u << i % 32 : 0;
+  }
+
+  void mark(inout Scores weights) {
+    EACH(i, MY_ROWS * MY_SEEN)
+      weights.values[i] = (words[i / 32] >> i % 32 & 1) != 0 ? hiddenWeight() : weights.values[i];
+  }
+};
+
 struct PartialResult : IWriter {
   Matrix sums;
 
@@ -71,41 +87,54 @@ struct PartialResult : IWriter {
   }
 };
 
-[shader("compute")] [numthreads(THREADS, 1, 1)]
-void main(uint3 id : SV_GroupID) {
-  PRESERVE_SPECIAL_VALUES;
-  startAttention(dispatch.first_group + id.x);
-  Stream keys;
-  keys.start();
-  keys.open(owner, stepsOf(split, keys.tileCount()));
-  Head head;
-  head.start(keys);
+struct Forward : IAttempt {
   Own query;
-  if (FLOW != kChunked) loadOwn(query, 0, owner);
   Softmax softmax;
-  softmax.start();
   Sums out;
-  out.clear();
 
-  while (keys.hasNext()) {
-    keys.advance();
-    EACH_PART(part) {
-      const Tile tile = Tile(keys, part);
-      if (tile.isNeeded()) {
-        Scores scores = keys.innerProducts(query, 0, part);
-        tile.scaleAndCap(scores);
-        tile.addBias(scores, head);
-        softmax.add(scores, out);
-        if (has(kDropout)) {
-          EACH_SCORE(r, c)
-            SCORE(scores, r, c) = head.keeps(keys, part, r, c) ? SCORE(scores, r, c) : 0;
+  [mutating] void run(inout Stream keys) {
+    keys.open(owner, stepsOf(split, keys.tileCount()));
+    Head head;
+    head.start(keys);
+    if (FLOW != kChunked) loadOwn(query, 0, owner);
+    softmax.start();
+    out.clear();
+    while (keys.hasNext()) {
+      keys.advance();
+      EACH_PART(part) {
+        const Tile tile = Tile(keys, part);
+        if (tile.isNeeded()) {
+          Scores scores = keys.innerProducts(query, 0, part);
+          tile.scaleAndCap(scores);
+          tile.addBias(scores, head);
+          Hidden hidden;
+          hidden.find(scores, tile.isGuarded);
+          softmax.add(scores, out);
+          if (has(kDropout)) {
+            EACH_SCORE(r, c)
+              SCORE(scores, r, c) = head.keeps(keys, part, r, c) ? SCORE(scores, r, c) : 0;
+          }
+          if (tile.isGuarded) hidden.mark(scores);
+          keys.accumulate(out, scores, 1, part);
         }
-        keys.accumulate(out, scores, 1, part);
       }
     }
   }
 
-  softmax.finish(out);
-  if (has(kPartial)) out.drain(PartialResult(partialResult(owner, split)), VALUE_WIDTH);
-  else out.drain(Result(owner, block.query_end, int2(block.first, firstColumn())), VALUE_WIDTH);
+  real total() { return out.total(VALUE_WIDTH); }
+
+  [mutating] void write() {
+    softmax.finish(out);
+    if (has(kPartial)) out.drain(PartialResult(partialResult(owner, split)), VALUE_WIDTH);
+    else out.drain(Result(owner, block.query_end, int2(block.first, firstColumn())), VALUE_WIDTH);
+  }
+};
+
+[shader("compute")] [numthreads(THREADS, 1, 1)]
+void main(uint3 id : SV_GroupID) {
+  PRESERVE_SPECIAL_VALUES;
+  startAttention(dispatch.first_group + id.x);
+  Forward forward;
+  runAttempts(forward);
+  forward.write();
 }

@@ -48,6 +48,10 @@ static const int kDropout = 1;
 static const int kPartial = 2;      // the results are partial sums, which another shader finishes
 static const int kWideResults = 4;  // results, and what is added to them, lie in aligned quads
 
+// The elements in a piece, which is what one load takes: 8 halves, or else 4.
+#define FLASH_PIECE(type) (4 + 4 * ((type) / kFloat16))
+inline int pieceOf(int type) { return FLASH_PIECE(type); }
+
 // The slots that a tile takes in shared memory. A slot holds eight halves for matrix units, whose
 // lines are padded against bank conflicts, or else four numbers of the compute type.
 inline int matrixSlots(int lines, int width) { return lines * (width / 8 + 1); }
@@ -130,7 +134,8 @@ static const int kWrongLayout = 1, kWrongRounding = 2;  // what layout_check.sla
 static const int kSoftcap = 8, kAlibi = 16, kSinkGradient = 64;
 static const int kRagged = 32;      // a width is less than its padded one
 static const int kFrugal = 128;     // spends instructions to save registers
-static const int kMaskOptions = 8;  // from this bit on, four for each mask: its type plus 1, or 0
+static const int kHides = 256;      // some score may be hidden
+static const int kMaskOptions = 9;  // from this bit on, four for each mask: its type plus 1, or 0
 
 static const int kClear = 0, kMixed = 1, kHidden = 2;  // what a mask does to a tile
 
@@ -149,7 +154,8 @@ struct Block {
 struct AttentionArgs {
   View views[kAttentionViews];
   // Forward: dense [head][slot][query][value's quads, then the maximum and the sum]. There is a
-  // slot for each split, and one more for the earlier rounds. Backward: as in MatmulArgs.
+  // slot for each split, and one more for the earlier rounds. Backward: as in MatmulArgs, but
+  // for dQ the second is what attention/key_offset.slang carries from round to round.
   uint64_t partials[2];
   uint64_t statistics;  // for the backward: a quad per head and query
   uint64_t blocks;      // a Block each, for packed sequences
@@ -161,6 +167,8 @@ struct AttentionArgs {
   int heads, queries, keys, key_width, value_width;
   int block_count, column_slices, members, slots, keeps_result;
   int column_lanes, split_lanes;  // the threads that share a row in attention_rows.slang
+  float key_sample;               // flash::kKeySample
+  uint zero;                      // which a compiler cannot know
 };
 
 // attention_cover.slang, for a mask of this size.

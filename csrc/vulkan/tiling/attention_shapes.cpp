@@ -46,10 +46,11 @@ int registers_of(const Tiling& t) {
 }
 
 int shared_bytes_of(const Tiling& t) {
+  constexpr int kVote = 16;
   if (t.flow == gpu::kDirect) return 0;
   const int per_row = (t.role > gpu::kQueryGradient) * 16 * t.words() + has(t, gpu::kDropout) * 4;
   const int handed_over = t.handover != gpu::kInPlace ? t.threads / t.subgroup * t.m * t.n : 0;
-  return t.shared * t.slot_bytes() + t.buffers * t.side * per_row + 2 * handed_over;
+  return t.shared * t.slot_bytes() + t.buffers * t.side * per_row + 2 * handed_over + kVote;
 }
 
 // Fills in what follows from the choices.
@@ -182,7 +183,7 @@ std::vector<Shader> candidates(const Limits& limits, const Tiling& wanted, bool 
 
 }  // namespace
 
-std::optional<Shader> attention_shader(Device& device, const AttentionDemand& demand) {
+Pipelines::Choice attention_shader(Device& device, const AttentionDemand& demand) {
   const Limits& limits = device.limits();
   Tiling t;
   t.type = int(demand.dtype);
@@ -217,7 +218,8 @@ std::optional<Shader> attention_shader(Device& device, const AttentionDemand& de
   t.side = power_of_two(demand.streamed_rows, 32, 64);
   if (limits.few_shapes) {
     const bool is_worth_it = t.role == gpu::kForward || !t.uses_matrices();
-    if (!is_worth_it || (t.options & ~gpu::kPartial) != gpu::kWideResults)
+    t.options |= gpu::kHides;
+    if (!is_worth_it || (t.options & ~(gpu::kPartial | gpu::kHides)) != gpu::kWideResults)
       t.options = gpu::kAnyOptions;
     t.rows = is_direct ? (t.rows == 1 ? 1 : 4) : 32;
     t.side = 16;
@@ -226,10 +228,13 @@ std::optional<Shader> attention_shader(Device& device, const AttentionDemand& de
     if (t.uses_matrices() && t.key_width > widest) t = in_chunks(t, 32);
   }
 
-  const auto [shader, spills] = device.choose(t.shader(is_direct ? "direct" : "attention"),
-                                              [&] { return candidates(limits, t, is_direct); });
-  const bool is_joint = demand.role == kJoint;
-  return is_joint && spills ? std::nullopt : shader;
+  return device.choose(t.shader(is_direct ? "direct" : "attention"), [&] {
+    std::vector<Shader> list = candidates(limits, t, is_direct);
+    if (!limits.few_shapes && (t.options & gpu::kHides) && t.role != gpu::kMaskGradient) {
+      for (Shader& shader : list) shader.variant = "_apart";
+    }
+    return list;
+  });
 }
 
 }  // namespace flash::vulkan

@@ -1,7 +1,5 @@
 #include "vulkan/tiling/tiling.h"
 
-#include "vulkan/launch/launch.h"
-
 namespace flash::vulkan {
 
 Shader Tiling::shader(std::string_view name) const {

@@ -3,7 +3,7 @@
 
 #include <bit>
 
-#include "vulkan/device.h"
+#include "vulkan/launch/launch.h"
 #include "vulkan/shaders/tiled_interface.h"
 
 namespace flash::vulkan {
@@ -18,7 +18,7 @@ struct Tiling {
   Shader shader(std::string_view name) const;
 
   DType dtype() const { return DType(type); }
-  int piece() const { return size_of(dtype()) == 2 ? 8 : 4; }       // elements in one load
+  int piece() const { return gpu::pieceOf(type); }
   int words() const { return size_of(compute_type(dtype())) / 4; }  // registers for one sum
   bool uses_matrices() const { return m > 0; }
   void use(MatrixShape shape) { m = shape.m, n = shape.n, k = shape.k; }
@@ -29,11 +29,6 @@ struct Tiling {
   int pieces_of(int lines, int width, bool turned) const;
   int slot_bytes() const { return uses_matrices() ? 16 : 16 * words(); }
 };
-
-inline int power_of_two(Index at_least, Index least, Index most) {
-  const Index wanted = std::bit_ceil<std::uint64_t>(at_least);
-  return std::bit_floor<std::uint64_t>(std::clamp(wanted, least, most));
-}
 
 // The best shape within the budget of registers, and then smaller ones for a compiler that spills
 // all the same. `best(percent)` returns an optional Tiling that takes so much of the budget.
@@ -54,8 +49,8 @@ struct AttentionDemand {
   bool feeds_backward = true;  // which then needs the same scores, to the last bit
 };
 
-// Gives nothing only for dK and dV together, if they do not fit the registers.
-std::optional<Shader> attention_shader(Device& device, const AttentionDemand& demand);
+// Gives no shader only for dK and dV together, if they do not fit the registers.
+Pipelines::Choice attention_shader(Device& device, const AttentionDemand& demand);
 
 struct MatmulDemand {
   DType dtype;

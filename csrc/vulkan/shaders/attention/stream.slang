@@ -7,7 +7,13 @@
 
 #include "../tiled_interface.h"
 
-ConstantBuffer<AttentionArgs> args;
+// See `startAfresh`.
+struct Arguments {
+  AttentionArgs only[1];
+};
+ConstantBuffer<Arguments> arguments;
+static uint unknownZero = 0;
+#define args arguments.only[unknownZero]
 
 #include "../lib/dropout.slang"
 #include "results.slang"
@@ -21,20 +27,29 @@ int maskType(int mask) { return (options() >> kMaskOptions + 4 * mask & 15) - 1;
 // A workgroup's job: a block of one owner's rows, a slice of its results' columns, and a split of
 // the steps. An owner is a head, or by key the heads that share their keys or their mask.
 static Block block;
-static uint owner, slice, split;
+static uint group, owner, slice, split;
 
-void startAttention(uint group) {
-  startThread();
-  slice = group % args.column_slices;
-  group /= args.column_slices;
-  split = group % args.round.splits;
-  group /= args.round.splits;
-  owner = group / args.block_count;
-  const uint index = group % args.block_count;
+void startAttention(uint number) {
+  startThread(unknownZero);
+  group = number;
+  number += unknownZero;
+  slice = number % args.column_slices;
+  number /= args.column_slices;
+  split = number % args.round.splits;
+  number /= args.round.splits;
+  owner = number / args.block_count;
+  const uint index = number % args.block_count;
   block = args.whole;
   // Under the causal rule the last queries and the first keys take longest, so they start first.
   block.first = (byKey() ? index : args.block_count - 1 - index) * ROWS;
   if (args.blocks != 0) block = ((Block*)args.blocks)[index];
+}
+
+// Goes between two stages of a shader. A compiler that saw the same arguments and indices in both
+// would keep them, and all that follows from them, in registers through the first stage's loop.
+void startAfresh() {
+  unknownZero = args.zero;
+  startAttention(group);
 }
 
 int ownEnd() { return byKey() ? block.key_end : block.query_end; }
@@ -51,6 +66,19 @@ int2 reachOf(int first, int count) {
   if (args.query_step == 0) return int2(block.query_begin, block.query_end);
   return int2(max(block.query_begin, first - block.origin - args.right),
               min(block.query_end, last - block.origin + args.left + 1));
+}
+
+// How far the key of a score is ahead of its query.
+int ahead(int own, int streamed) {
+  const int query = byKey() ? streamed : own, key = byKey() ? own : streamed;
+  return key - block.origin - (query & -args.query_step);
+}
+
+// Whether the band hides any score of so many own rows and streamed rows, from these on.
+bool crossesBand(int2 first, int2 count) {
+  const int2 last = first + count - 1;
+  const int one = ahead(first.x, last.y), other = ahead(last.x, first.y);
+  return min(one, other) < -args.left || max(one, other) > args.right;
 }
 
 Lines linesOf(bool ofKeys, int operand, uint head, int first, int end, int col) {
@@ -81,12 +109,20 @@ struct Stream {
   Stage first, second;
   real4 statistics;
   DropoutBits bits;
+  bool isGuarded;
 
-  [mutating] void start() {
+  [mutating] void start(bool guarded) {
     reach = reachOf(block.first, ROWS);
     // A mask's cover has its tiles on a fixed grid.
     origin = maskType(0) >= 0 || maskType(1) >= 0 ? uint(reach.x) / SIDE * SIDE : reach.x;
     buffer = 0;
+    isGuarded = guarded;
+  }
+
+  bool guardsTile() {
+    if (!has(kHides) || !isGuarded) return false;
+    return any(currentCovers == kMixed) ||
+           crossesBand(int2(block.first, startOf(current)), int2(ROWS, SIDE));
   }
 
   int tileCount() { return reach.x < reach.y ? (uint(reach.y - origin) + SIDE - 1) / SIDE : 0; }
@@ -151,11 +187,18 @@ struct Stream {
     return some;
   }
 
+  Stage fetched(int operand, Lines some) {
+    Stage stage;
+    stage.aim(areaOf(operand), unlimited(some));
+    stage.fetch(areaOf(operand), some);
+    return stage;
+  }
+
   bool hasNext() { return next >= lowest; }
 
   [mutating] void fetch(bool mayBeShort) {
     if (!hasNext()) return;
-    if (FLOW == kStaged) {
+    if (FLOW == kStaged && !isGuarded) {
       first.fetch(areaOf(0), linesAt(0, next, mayBeShort));
       second.fetch(areaOf(1), linesAt(1, next, mayBeShort));
     }
@@ -174,9 +217,12 @@ struct Stream {
     buffer ^= BUFFERS - 1;
     if (FLOW != kDirect) {
       if (BUFFERS == 1) sync();
-      if (FLOW == kStaged) {
+      if (FLOW == kStaged && !isGuarded) {
         first.commit(areaOf(0));
         second.commit(areaOf(1));
+      } else if (FLOW == kStaged) {  // the guard takes the registers of the tiles fetched ahead
+        [ForceUnroll] for (int i = 0; i < 2; ++i)
+          fetched(i, linesAt(i, current, true)).commit(areaOf(i));
       }
       if (byKey() && thread < SIDE) streamedStatistics[buffer * SIDE + thread] = statistics;
       if (has(kDropout) && thread < SIDE)
@@ -200,9 +246,7 @@ struct Stream {
     if (FLOW == kChunked) {
       some.corner += col * sizeOf(TYPE);
       some.limit.y -= col;
-      Stage stage;
-      stage.aim(areaOf(operand), unlimited(some));
-      stage.fetch(areaOf(operand), some);
+      const Stage stage = fetched(operand, some);
       sync();
       stage.commit(areaOf(operand));
       sync();
@@ -224,6 +268,40 @@ struct Stream {
 
   // sums += weights * streamed
   [mutating] void accumulate(inout Sums sums, Scores weights, int operand, int part) {
-    sums.add(weights, source(operand, part, firstColumn()), widthOf(operand));
+    sums.add(weights, source(operand, part, firstColumn()), widthOf(operand), guardsTile());
   }
 };
+
+// Sums over a stream.
+interface IAttempt {
+  [mutating] void run(inout Stream stream);
+  real total();  // finite only if all of this thread's sums are
+};
+
+bool hasFailed<Attempt : IAttempt>(inout Attempt attempt) {
+  return has(kHides) && ROLE != kMaskGradient && anyInWorkgroup(!(abs(attempt.total()) < INFINITY));
+}
+
+// A hidden score has weight zero, but zero times NaN is NaN. That is rare, so a workgroup guards
+// against it only in a second attempt. In the "apart" variant the first attempt has code of its
+// own, which the guard cannot slow. That takes twice as long to compile.
+void runAttempts<Attempt : IAttempt>(inout Attempt attempt) {
+  Stream stream;
+  stream.start(false);
+#ifdef ATTEMPTS_APART
+  attempt.run(stream);
+  if (hasFailed(attempt)) {
+    startAfresh();
+    stream.start(true);
+    attempt.run(stream);
+  }
+  startAfresh();
+#else
+  bool again;
+  do {
+    attempt.run(stream);
+    again = !stream.isGuarded && hasFailed(attempt);
+    stream.isGuarded = has(kHides);
+  } while (again);
+#endif
+}

@@ -5,7 +5,7 @@
 // at `myRow` in the block and `mySeen` in the part of a tile. Each version gives:
 //
 //   Own.load, Own.multiply   scores += own * transpose(streamed)
-//   Sums.add                 sums += weights * streamed
+//   Sums.add                 sums += weights * streamed, if guarded without the hidden terms
 //   Sums.scale, Sums.drain   a factor per row, and the way out to memory
 #pragma once
 
@@ -13,6 +13,15 @@
 #include "../tiles/pieces.slang"
 
 bool isFrugal() { return OPTIONS != kAnyOptions && has(kFrugal); }
+
+// The weight of a hidden score is -0, which sets it apart from one that has only underflowed.
+#ifdef FLOAT64
+real hiddenWeight() { return bit_cast<double>(1ull << 63); }
+bool isHidden(real weight) { return bit_cast<uint64_t>(weight) == 1ull << 63; }
+#else
+real hiddenWeight() { return asfloat(1u << 31); }
+bool isHidden(real weight) { return asuint(weight) == 1u << 31; }
+#endif
 
 #ifdef MATRIX_ELEMENT
 #include "team_matrix.slang"
@@ -40,6 +49,18 @@ struct Scores {
 
 // How many rows a subgroup has, from `teamRow` on.
 int subgroupRows() { return ROWS / (THREADS / SUBGROUP); }
+
+groupshared uint votes[THREADS / SUBGROUP];
+
+// At most once in a shader.
+bool anyInWorkgroup(bool mine) {
+  bool result = WaveActiveAnyTrue(mine);
+  if (THREADS == SUBGROUP) return result;
+  if (lane == 0) votes[thread / SUBGROUP] = result;
+  sync();
+  EACH(i, THREADS / SUBGROUP) result = or(result, votes[i] != 0);
+  return result;
+}
 
 bool leadsRow() { return (lane & rowSharers().y - rowSharers().x) == 0; }
 real rowSum(real value) { return sumOverLanes(value, rowSharers().x, rowSharers().y); }

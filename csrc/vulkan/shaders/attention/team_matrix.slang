@@ -13,6 +13,12 @@ int mySeen(int c) { return seenAt(c, lane); }
 // The bits of a lane's number in which those that share a row differ, as [x, y).
 int2 rowSharers() { return TRANSPOSED != 0 ? int2(N_LANES, SUBGROUP) : int2(1, N_LANES); }
 
+// Of the lanes that share this one's rows, that which has the scores of a streamed row.
+uint laneThatSees(uint line) {
+  if (TRANSPOSED != 0) return line / M_RUN % M_LANES * N_LANES + lane % N_LANES;
+  return lane - lane % N_LANES + line / N_RUN % N_LANES;
+}
+
 // Where an element of the fragment at (down, across) goes in a thread's scores.
 int2 placeOf(int down, int across, int element) {
   return int2(down * ROWS_PER_LANE, across * SEEN_PER_LANE) + indicesOf(element);
@@ -93,7 +99,8 @@ struct Sums {
     EACH(r, MY_ROWS) weightSums[r] *= factors[r];
   }
 
-  [mutating] void add(Scores weights, Source source, int width) {
+  [mutating] void add(Scores weights, Source source, int width, bool isGuarded) {
+    if (isGuarded) addNonFinite(weights, source, width);
     EACH(across, PART / K) {
       Factor factors[DOWN];
       EACH(down, DOWN) {
@@ -116,6 +123,43 @@ struct Sums {
         }
       }
     }
+  }
+
+  // Takes the elements that are not finite out of the tile, and adds them where they are seen.
+  // The loops stay rolled, so that this rare step takes few registers.
+  [mutating] void addNonFinite(Scores weights, Source source, int width) {
+    [loop] for (int col = 0; col < width; col += K) {
+      real terms[DOWN * ELEMENTS];
+      EACH(i, DOWN * ELEMENTS) terms[i] = 0;
+      [loop] for (int line = 0; line < PART; ++line) {
+        real column[MY_ROWS];
+        EACH(r, MY_ROWS) {
+          real mine = 0;
+          EACH(c, MY_SEEN) mine = mySeen(c) == line ? weights.get(int2(r, c)) : mine;
+          column[r] = WaveReadLaneAt(mine, laneThatSees(line));
+        }
+        EACH(i, DOWN * ELEMENTS) {
+          const int2 at = placeOf(i / ELEMENTS, 0, i % ELEMENTS);
+          const real streamed = source.area.element(source.first + line, col + mySeen(at.y));
+          const bool isLeftOut = or(abs(streamed) < INFINITY, isHidden(column[at.x]));
+          terms[i] += isLeftOut ? 0 : column[at.x] * streamed;
+        }
+      }
+      EACH(down, DOWN) EACH(d, width / K) EACH(element, ELEMENTS) {
+        const int i = down * (width / K) + d;
+        sums[i][element] = sums[i][element] + (d * K == col ? terms[down * ELEMENTS + element] : 0);
+      }
+    }
+    sync();
+    source.area.zeroNonFinite(source.first, PART);
+    sync();
+  }
+
+  // Finite only if all of this thread's sums are.
+  real total(int width) {
+    real sum = 0;
+    EACH(i, DOWN * width / K) EACH(element, ELEMENTS) sum += sums[i][element];
+    return sum;
   }
 
   // Matrix units round the weights. Were they then not to sum to 1, an error in proportion to the

@@ -97,28 +97,44 @@ struct Sums {
     EACH(r, MY_ROWS) EACH(q, width / 4 / TEAM) quads[r * MY_QUADS + q] *= factors[r];
   }
 
-  [mutating] void add(Scores weights, Source source, int width) {
+  [mutating] void add(Scores weights, Source source, int width, bool isGuarded) {
     // The backward has just read this tile, which a compiler would otherwise keep in registers.
     if (ROLE != kForward) spirv_asm { OpMemoryBarrier Subgroup AcquireRelease|WorkgroupMemory };
+    if (isGuarded) {
+      EACH(c, MY_SEEN) {
+        [loop] for (int i = 0; i < TEAM; ++i) addRow(weights, source, width, c, i, true, true);
+      }
+      return;
+    }
     EACH(c, MY_SEEN) {
       // Once this is unrolled, a compiler may hold the results of all its shuffles at once.
-      [loop] for (int i = 0; isFrugal() && i < TEAM; ++i) addRow(weights, source, width, c, i);
-      EACH(i, isFrugal() ? 0 : TEAM) addRow(weights, source, width, c, i);
+      [loop] for (int i = 0; isFrugal() && i < TEAM; ++i)
+        addRow(weights, source, width, c, i, true, false);
+      EACH(i, isFrugal() ? 0 : TEAM) addRow(weights, source, width, c, i, false, false);
     }
   }
 
-  [mutating] void addRow(Scores weights, Source source, int width, int c, int i) {
+  [mutating] void addRow(Scores weights, Source source, int width, int c, int i, bool inLoop, bool skipsHidden) {
     real column[MY_ROWS];
     EACH(r, MY_ROWS) {
       const real mine = weights.get(int2(r, c));
       if (FLOW == kDirect) column[r] = WaveReadLaneAt(mine, lane - member() + i);
-      else column[r] = i == 0 && !isFrugal() ? mine : acrossLanes(mine, i);
+      else column[r] = !inLoop && i == 0 ? mine : acrossLanes(mine, i);
     }
     EACH(q, width / 4 / TEAM) {
       const real4 streamed = streamedQuad(source, c, i, q);
-      EACH(r, MY_ROWS)
-        quads[r * MY_QUADS + q] = fma(real4(column[r]), streamed, quads[r * MY_QUADS + q]);
+      EACH(r, MY_ROWS) {
+        const real4 seen = skipsHidden && isHidden(column[r]) ? real4(0) : streamed;
+        quads[r * MY_QUADS + q] = fma(real4(column[r]), seen, quads[r * MY_QUADS + q]);
+      }
     }
+  }
+
+  // Finite only if all of this thread's sums are.
+  real total(int width) {
+    real4 sum = 0;
+    EACH(r, MY_ROWS) EACH(q, width / 4 / TEAM) sum += quads[r * MY_QUADS + q];
+    return sum.x + sum.y + sum.z + sum.w;
   }
 
   real roundingOfRow(int r, real exactSum) { return 1; }

@@ -27,13 +27,20 @@ struct Head {
   }
 };
 
+// The soft cap's derivative, from its result.
+real capSlope(real capped) {
+  const real ratio = capped * (1 / number(args.softcap));
+  return has(kSoftcap) ? 1 - ratio * ratio : 1;
+}
+
 // One part of a tile, as a subgroup sees it.
 struct Tile {
   int start;
-  bool isMixed[2];
+  bool isMixed[2], isGuarded;
 
   __init(inout Stream stream, int part) {
     start = stream.startOf(stream.current) + part;
+    isGuarded = stream.guardsTile();
     [ForceUnroll] for (int m = 0; m < 2; ++m)
       isMixed[m] = maskType(m) >= 0 && stream.currentCovers[m] == kMixed;
   }
@@ -43,20 +50,12 @@ struct Tile {
     const int first = block.first + teamRow();
     const int2 reach = reachOf(first, subgroupRows());
     if (FLOW == kChunked || HANDOVER == kThroughShared) return true;
-    return first < ownEnd() && start < reach.y && start + PART > reach.x;
-  }
-
-  // How far the key of a score is ahead of its query.
-  static int ahead(int own, int streamed) {
-    const int query = byKey() ? streamed : own, key = byKey() ? own : streamed;
-    return key - block.origin - (query & -args.query_step);
+    return or(isGuarded, first < ownEnd() && start < reach.y && start + PART > reach.x);
   }
 
   bool crossesEdge() {
-    const int first = block.first + teamRow(), last = first + subgroupRows() - 1;
-    const int one = ahead(first, start + PART - 1), other = ahead(last, start);
-    return start + PART > streamedEnd() || min(one, other) < -args.left ||
-           max(one, other) > args.right;
+    return start + PART > streamedEnd() ||
+           crossesBand(int2(block.first + teamRow(), start), int2(subgroupRows(), PART));
   }
 
   void scaleAndCap(inout Scores scores) {

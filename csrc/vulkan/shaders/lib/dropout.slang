@@ -24,13 +24,13 @@ struct DropoutBits {
   }
 };
 
-DropoutBits dropoutBits(DropoutArgs args, uint head) {
-  DropoutBits bits = {uint4(0), args.threshold};
+DropoutBits dropoutBits(DropoutArgs dropout, uint head) {
+  DropoutBits bits = {uint4(0), dropout.threshold};
   const int64_t seed =
-      args.seeds == 0 ? args.seed : ((int64_t*)args.seeds)[head / args.heads_per_seed];
+      dropout.seeds == 0 ? dropout.seed : ((int64_t*)dropout.seeds)[head / dropout.heads_per_seed];
   [ForceUnroll] for (uint i = 0; i < 4; ++i) {
     const uint key = avalanche(avalanche((i + 1) * 0x9E3779B9u ^ uint(seed)) ^ uint(seed >> 32));
-    bits.keys[i] = avalanche(key ^ head % args.heads_per_seed);
+    bits.keys[i] = avalanche(key ^ head % dropout.heads_per_seed);
   }
   return bits;
 }

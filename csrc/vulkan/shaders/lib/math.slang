@@ -115,7 +115,7 @@ real power(real x, real y) {
   const bool whole = y == floor(y), odd = whole && floor(y / 2) * 2 != y;
   const real exponent = y * logarithm(whole ? abs(x) : x),
              size = isNan(exponent) ? exponent : exponential(exponent);
-  return odd && x < 0 ? -size : size;
+  return odd && (x < 0 || 1 / x < 0) ? -size : size;  // -0 too
 }
 
 real normalDensity(real x) { return exponential(-0.5 * x * x) * real(0.3989422804014327l); }

@@ -7,14 +7,14 @@
 // Numbered by subgroup, so that neighbours can exchange values.
 static uint thread, subgroup, lane;
 
-void startThread() {
+void startThread(uint zero = 0) {
   subgroup = spirv_asm {
     OpCapability GroupNonUniform;
     result:$$uint = OpLoad builtin(SubgroupId:uint)
   };
   // The remainders only tell the compiler what the ranges are.
-  subgroup %= THREADS / SUBGROUP;
-  lane = WaveGetLaneIndex() % SUBGROUP;
+  subgroup = (subgroup + zero) % (THREADS / SUBGROUP);
+  lane = (WaveGetLaneIndex() + zero) % SUBGROUP;
   thread = subgroup * SUBGROUP + lane;
 }
 
@@ -39,7 +39,7 @@ int dealt(int index, uint taker, int takers, int run) {
   return taker * run + index % run + index / run * run * takers;
 }
 
-static const int PIECE = 4 + 4 * (TYPE / kFloat16);  // elements: 8 halves, or else 4
+static const int PIECE = FLASH_PIECE(TYPE);
 static const int kNoLimit = 0x7FFFFFFF;
 
 #ifdef FLOAT64

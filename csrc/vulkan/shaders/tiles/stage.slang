@@ -22,6 +22,21 @@ struct Area {
 #ifdef MATRIX_ELEMENT
   int stride() { return matrixSlots(1, turned ? lines : width); }
   int end() { return start + (turned ? width : lines) * stride(); }
+  real element(uint line, uint col) {
+    const uint along = turned ? line : col;
+    const uint word = tiles[start + (turned ? col : line) * stride() + along / 8][along / 2 % 4];
+    return decodePair(word >> along % 2 * 16, TYPE).x;
+  }
+  void zeroNonFinite(uint first, uint count) {
+    const uint across = (turned ? count : width) / 8, corner = turned ? first / 8 : first * stride();
+    [loop] for (uint index = thread; index < count * width / 8; index += THREADS) {
+      const uint slot = start + corner + index / across * stride() + index % across;
+      const uint exponent = TYPE == kFloat16 ? 0x7C00 : 0x7F80;
+      const uint4 words = tiles[slot];
+      tiles[slot] = select((words & exponent) == exponent, 0, words & 0xFFFF) |
+                    select((words >> 16 & exponent) == exponent, 0, words & 0xFFFF0000);
+    }
+  }
 #else
   int end() { return start + plainSlots(lines, width); }
 #endif
