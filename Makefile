@@ -1,24 +1,31 @@
 # Every target sets up what it needs, in a local virtual environment.
 
+SHELL := bash -o pipefail
 PYTHON ?= python3
 VENV ?= .venv
 DEVICE ?= cpu
 BIN := $(VENV)/bin
 export PATH := $(abspath $(BIN)):$(PATH)
 
+# OpenMP's idle threads would spin, which takes more of the processor than the tests do.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest
 NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cpp')
-SOURCES := $(shell find csrc -type f) tools/spirv.py tools/vulkan_build.py
+SOURCES := $(shell find csrc -type f) flash_ext/_problem.py \
+  tools/argument_header.py tools/spirv.py tools/vulkan_build.py
 
-.PHONY: demo test test-download test-native test-install gpu-compile gpu-report bench lint format build clean
+.PHONY: demo test test-long test-download test-native test-install gpu-compile gpu-report bench lint format build clean
 
 demo: build ## TEXT=file trains on your own text
 	$(BIN)/python examples/train_characters.py --device $(DEVICE) $(if $(TEXT),"$(TEXT)")
 
 test: build $(VENV)/requirements-dev.done
-	$(BIN)/python -m pytest $(ARGS)
+	$(PYTEST) --part quick $(ARGS)
+
+test-long: build $(VENV)/requirements-dev.done ## all that `make test` leaves out
+	$(PYTEST) --part long -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 test-download: build $(VENV)/requirements-dev.done
-	$(BIN)/python -m pytest -m download
+	$(PYTEST) -m download
 
 # Sanitizers, and on x86-64 emulated processors, which need qemu-user and g++-aarch64-linux-gnu.
 test-native:
@@ -56,13 +63,17 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/%.done: %.txt | $(BIN)/python
-	$(BIN)/python -m pip install --quiet -r requirements.txt -r $<
-	touch $@
+	@echo "Installing the packages of $< into $(VENV)"
+	@$(BIN)/python -m pip install --quiet -r requirements.txt -r $<
+	@touch $@
 
-# In place, so that ninja recompiles only what changed. A .pth file makes the checkout importable.
+# In place, so that ninja recompiles only what changed. Torch has ninja print whole command lines,
+# which sed cuts down to their files. A .pth file makes the checkout importable.
 $(VENV)/build.done: $(SOURCES) setup.py $(VENV)/requirements.done
-	$(BIN)/python setup.py --quiet build_ext --inplace
-	$(BIN)/python -c "import os, site; print(os.getcwd(), file=open(site.getsitepackages()[0] + '/flash_ext.pth', 'w'))"
-	touch $@
+	@echo "Compiling the shaders and the extensions. The first build takes a few minutes."
+	@$(BIN)/python setup.py --quiet build_ext --inplace \
+	  | sed -uE 's|^(\[[0-9]+/[0-9]+\]) .* -c .*/(csrc/[^ ]+\.cpp) -o .*|\1 \2|'
+	@$(BIN)/python -c "import os, site; print(os.getcwd(), file=open(site.getsitepackages()[0] + '/flash_ext.pth', 'w'))"
+	@touch $@
 
 .SECONDARY:

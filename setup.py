@@ -15,11 +15,11 @@ from torch.utils import cpp_extension
 ROOT = Path(__file__).resolve().parent
 sys.path.insert(0, str(ROOT))
 
-from tools import vulkan_build  # noqa: E402
+from tools import argument_header, vulkan_build  # noqa: E402
 
 # One build of the CPU extension, on the stable ABI, serves every torch from this release on.
 STABLE_ABI = "0x020A000000000000"
-HEADERS = ROOT / "build/vulkan"
+HEADERS = ROOT / "build/include"
 GENERATED = Path("flash_ext/vulkan/generated")
 # No -march: each file of csrc/cpu/simd names its own target.
 FLAGS = ["-std=c++20", "-g0", "-fvisibility=hidden"]
@@ -33,14 +33,14 @@ def files(device: str, suffix: str) -> list[str]:
 
 
 def extension(name: str, device: str, flags: list[str], libraries: list[str]) -> Extension:
-    includes = [*cpp_extension.include_paths(), str(HEADERS)]
+    includes = cpp_extension.include_paths()
     if device == "cpu":  # the pybind11 inside torch 2.11 refuses to build on the stable ABI
         includes.insert(0, pybind11.get_include())
     return Extension(
         name,
         sources=files(device, ".cpp"),
-        depends=[*files(device, ".h"), "setup.py"],
-        include_dirs=[str(ROOT / "csrc")],
+        depends=[*files(device, ".h"), "flash_ext/_problem.py", "setup.py"],
+        include_dirs=[str(ROOT / "csrc"), str(HEADERS)],
         extra_compile_args=[*flags, *WARNINGS, *(f"-isystem{folder}" for folder in includes)],
         library_dirs=cpp_extension.library_paths(),
         libraries=libraries,
@@ -70,6 +70,7 @@ def generate_vulkan() -> dict[str, object]:
     source, digest = ROOT / GENERATED / "source", hashlib.sha256()
     shutil.rmtree(source, ignore_errors=True)
     shutil.copytree(HEADERS, source)
+    digest.update((HEADERS / "arguments.h").read_bytes())
     for name in files("vulkan", ".cpp") + files("vulkan", ".h"):
         target = source / Path(name).relative_to("csrc")
         if target.suffix == ".cpp":  # torch names each object after its file alone
@@ -86,6 +87,7 @@ class Build(cpp_extension.BuildExtension):
                 f"flash_ext needs a C++20 compiler, but {compiler} was not found. "
                 "Install g++ 12 or newer (on Debian, `apt install g++`), or name one in CXX."
             )
+        argument_header.generate(HEADERS)
         record = generate_vulkan()
         if "missing" in record:
             self.extensions: list[Extension] = [CPU]

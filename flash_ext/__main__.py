@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch
 
 import flash_ext
-from flash_ext import native
+from flash_ext._backends import native
 
 
 def _cpu() -> str:

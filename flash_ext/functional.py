@@ -1,20 +1,53 @@
-"""The public attention functions. They check and normalise their arguments, once."""
+"""The public attention functions."""
 
-from typing import Any
+from typing import Literal, overload
 
-import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
-from flash_ext import autograd, batching, checks, cuda, dropout_bits, nested, options  # noqa: F401
-from flash_ext.autocast import autocast_dtype, cast
-from flash_ext.broadcasting import align_leading
+from flash_ext._arguments import calls, checks
+from flash_ext._arguments.options import Align, Keywords, Window, problem_fields
 from flash_ext.errors import ArgumentError
-from flash_ext.options import Align, Window
-from flash_ext.problem import Problem
-from flash_ext.shortcut import shortcut
-from flash_ext.symbolic import match
+
+__all__ = ["scaled_dot_product_attention", "varlen_attention"]
 
 
+@overload
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    return_lse: Literal[False] = False,
+    **keywords: Unpack[Keywords],
+) -> Tensor: ...
+@overload
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    return_lse: Literal[True],
+    **keywords: Unpack[Keywords],
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    return_lse: bool,
+    **keywords: Unpack[Keywords],
+) -> Tensor | tuple[Tensor, Tensor]: ...
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
@@ -32,7 +65,7 @@ def scaled_dot_product_attention(
     softcap: float | None = None,
     sinks: Tensor | None = None,
     return_lse: bool = False,
-) -> Any:
+) -> Tensor | tuple[Tensor, Tensor]:
     """Exact `softmax(scale * query @ key.mT + attn_mask) @ value`, in linear memory.
 
     It replaces `torch.nn.functional.scaled_dot_product_attention`. All options combine. A query
@@ -62,24 +95,68 @@ def scaled_dot_product_attention(
         `(..., L, Dv)` in the inputs' dtype, and with `return_lse` the logsumexp in float32 or
         float64.
     """
-    if attn_mask is not None and (bias_align := _causal_bias_alignment(attn_mask, query, key)):
-        attn_mask, is_causal, align = None, True, bias_align
-    scalars = options.scalar_fields(scale, softcap, dropout_p, is_causal, window, align, block_size)
-    if sinks is None and alibi_slopes is None and return_lse is False:
-        out = shortcut(query, key, value, attn_mask, enable_gqa, scalars)
-        if out is not None:
-            return out
+    if attn_mask is not None and (stated := checks.causal_bias_alignment(attn_mask, query, key)):
+        attn_mask, is_causal, align = None, True, stated
+    fields = problem_fields(
+        dropout_p=dropout_p,
+        is_causal=is_causal,
+        scale=scale,
+        block_size=block_size,
+        align=align,
+        window=window,
+        alibi_slopes=alibi_slopes,
+        softcap=softcap,
+        sinks=sinks,
+        return_lse=return_lse,
+    )
     if isinstance(query, Tensor) and query.is_nested:
         if attn_mask is not None:
             raise ArgumentError("attn_mask must be None for nested tensors")
-        return _nested(query, key, value, enable_gqa, sinks, alibi_slopes, scalars, return_lse)
-    masks = [] if attn_mask is None else [attn_mask]
-    out, lse = dense(
-        [query, key, value], masks, enable_gqa, sinks, alibi_slopes, scalars, return_lse
-    )
+        return calls.of_nested(query, key, value, enable_gqa, fields)
+    tensors = (query, key, value) if attn_mask is None else (query, key, value, attn_mask)
+    out, lse = calls.dense(tensors, enable_gqa, fields)
     return (out, lse.squeeze(-1)) if return_lse else out
 
 
+@overload
+def varlen_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cu_seq_q: Tensor,
+    cu_seq_k: Tensor,
+    *,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    return_lse: Literal[False] = False,
+    **keywords: Unpack[Keywords],
+) -> Tensor: ...
+@overload
+def varlen_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cu_seq_q: Tensor,
+    cu_seq_k: Tensor,
+    *,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    return_lse: Literal[True],
+    **keywords: Unpack[Keywords],
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def varlen_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cu_seq_q: Tensor,
+    cu_seq_k: Tensor,
+    *,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    return_lse: bool,
+    **keywords: Unpack[Keywords],
+) -> Tensor | tuple[Tensor, Tensor]: ...
 def varlen_attention(
     query: Tensor,
     key: Tensor,
@@ -98,7 +175,7 @@ def varlen_attention(
     softcap: float | None = None,
     sinks: Tensor | None = None,
     return_lse: bool = False,
-) -> Any:
+) -> Tensor | tuple[Tensor, Tensor]:
     """Attention within each of several sequences that are packed end to end.
 
     The options are those of `scaled_dot_product_attention`, and positions count within a sequence.
@@ -114,121 +191,22 @@ def varlen_attention(
     Returns:
         `(query tokens, H, Dv)`, and with `return_lse` the logsumexp, `(H, query tokens)`.
     """
-    scalars = options.scalar_fields(scale, softcap, dropout_p, is_causal, window, align, block_size)
+    fields = problem_fields(
+        dropout_p=dropout_p,
+        is_causal=is_causal,
+        scale=scale,
+        block_size=block_size,
+        align=align,
+        window=window,
+        alibi_slopes=alibi_slopes,
+        softcap=softcap,
+        sinks=sinks,
+        return_lse=return_lse,
+    )
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         checks.dense_tensor(name, tensor)
         if tensor.dim() != 3:
             raise ArgumentError(f"{name} must be (tokens, heads, width), not {tuple(tensor.shape)}")
     operands = [tensor.transpose(0, 1) for tensor in (query, key, value)]
-    out, lse = packed(
-        operands, cu_seq_q, cu_seq_k, enable_gqa, sinks, alibi_slopes, scalars, return_lse
-    )
+    out, lse = calls.packed(operands, (cu_seq_q, cu_seq_k), enable_gqa, fields)
     return (out.transpose(0, 1), lse.squeeze(-1)) if return_lse else out.transpose(0, 1)
-
-
-def solve(problem: Problem, lse_wanted: bool = False) -> tuple[Tensor, Tensor]:
-    """The result and logsumexp of a checked problem, by the best kernel for its device."""
-    if (
-        problem.query.is_cuda
-        and not lse_wanted
-        and (out := cuda.fused_attention(problem)) is not None
-    ):
-        return out, out.new_empty(0)
-    if problem.dropout_p > 0:
-        problem = problem._replace(seed=dropout_bits.draw_seed())
-    return autograd.attend(problem, lse_wanted)
-
-
-def checked_operands(
-    query: Any, key: Any, value: Any, *, enable_gqa: Any
-) -> tuple[Tensor, Tensor, Tensor, torch.dtype]:
-    """The operands of a `Problem`, and the type in which the user expects its result."""
-    checks.dense_tensor("query", query)
-    checks.dense_tensor("key", key)
-    checks.dense_tensor("value", value)
-    if dtype := autocast_dtype(query):
-        query, key, value = cast(query, dtype), cast(key, dtype), cast(value, dtype)
-    checks.operands(query, key, value)
-    return *align_leading(query, key, value, checks.flag("enable_gqa", enable_gqa)), query.dtype
-
-
-def dense(
-    operands: list[Tensor],
-    masks: list[Any],
-    enable_gqa: bool,
-    sinks: Tensor | None,
-    slopes: Tensor | None,
-    scalars: tuple[Any, ...],
-    lse_wanted: bool,
-) -> tuple[Tensor, Tensor]:
-    """Checks and solves a problem with up to two masks. `scalars` come from `scalar_fields`."""
-    query, key, value, dtype = checked_operands(*operands, enable_gqa=enable_gqa)
-    checked: list[Any] = [None, None]
-    for index, mask in enumerate(masks):
-        # Autocast need not copy a float32 mask.
-        wide = getattr(mask, "dtype", None) == torch.float32
-        checked[index] = mask if wide else cast(mask, autocast_dtype(query))
-        checks.mask("attn_mask", checked[index], query, key, dtype)
-    if sinks is not None:
-        sinks = options.per_head("sinks", sinks, query, query.shape[:-2])
-    if slopes is not None:
-        slopes = options.per_head("alibi_slopes", slopes, query, query.shape[:-2])
-    problem = Problem(
-        query, key, value, checked[0], checked[1], sinks, slopes, None, None, None, *scalars
-    )
-    out, lse = solve(problem, checks.flag("return_lse", lse_wanted))
-    return out.to(dtype), lse
-
-
-def packed(
-    operands: list[Tensor],
-    cu_seq_q: Any,
-    cu_seq_k: Any,
-    enable_gqa: bool,
-    sinks: Tensor | None,
-    slopes: Tensor | None,
-    scalars: tuple[Any, ...],
-    lse_wanted: bool,
-) -> tuple[Tensor, Tensor]:
-    """The same for packed sequences, whose `operands` are `(..., tokens, width)`."""
-    query, key, value, dtype = checked_operands(*operands, enable_gqa=enable_gqa)
-    cu_seq_q, cu_seq_k = checks.offsets("cu_seq_q", cu_seq_q), checks.offsets("cu_seq_k", cu_seq_k)
-    if not match(cu_seq_q.shape, cu_seq_k.shape):
-        raise ArgumentError(
-            f"cu_seq_q has {len(cu_seq_q)} offsets, but cu_seq_k has {len(cu_seq_k)}"
-        )
-    heads = query.shape[:-2]
-    if sinks is not None:
-        sinks = options.per_head("sinks", sinks, query, heads)
-    if slopes is not None:
-        slopes = options.per_head("alibi_slopes", slopes, query, (cu_seq_q.shape[0] - 1, *heads))
-        if slopes.dim() > query.dim():  # each token takes its sequence's slope
-            tokens = torch.arange(query.shape[-2], device=cu_seq_q.device)
-            sequence = torch.bucketize(tokens, cu_seq_q[1:], right=True).clamp(
-                max=slopes.shape[0] - 1
-            )
-            slopes = slopes.index_select(0, sequence.to(slopes.device)).transpose(0, -2)[0]
-    problem = Problem(
-        query, key, value, None, None, sinks, slopes, None, cu_seq_q, cu_seq_k, *scalars
-    )
-    out, lse = solve(problem, checks.flag("return_lse", lse_wanted))
-    return out.to(dtype), lse
-
-
-def _nested(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool, *rest: Any) -> Any:
-    q, k, v = nested.pack("query", query), nested.pack("key", key), nested.pack("value", value)
-    nested.check_same_lengths(k, v)
-    out, lse = packed([q.values, k.values, v.values], q.offsets, k.offsets, enable_gqa, *rest)
-    return (q.nest(out), q.nest(lse.squeeze(-1))) if rest[-1] else q.nest(out)
-
-
-def _causal_bias_alignment(mask: Any, query: Tensor, key: Tensor) -> Align | None:
-    """What a `torch.nn.attention.bias.CausalBias` stands for. Its storage is not a mask."""
-    if type(mask) is Tensor or not hasattr(mask, "variant"):
-        return None
-    from torch.nn.attention.bias import CausalVariant  # takes a second, unless it is in use
-
-    stated, lengths = (mask.seq_len_q, mask.seq_len_kv), (query.shape[-2], key.shape[-2])
-    if not match(stated, lengths):
-        raise ArgumentError(f"attn_mask is a CausalBias for lengths {stated}, not {lengths}")
-    return "bottom_right" if mask.variant == CausalVariant.LOWER_RIGHT else "top_left"

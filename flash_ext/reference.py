@@ -1,14 +1,53 @@
 """Attention by its definition, in quadratic memory: the oracle for tests and benchmarks."""
 
 import math
-from typing import Any, Literal
+from typing import Literal, overload
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
-from flash_ext import dropout_bits, guard
+from flash_ext._arguments.options import Align, Keywords, Window
+from flash_ext._backends import dropout_bits
+from flash_ext._backends.portable import guard
 
 
+@overload
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    return_lse: Literal[False] = False,
+    **keywords: Unpack[Keywords],
+) -> Tensor: ...
+@overload
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    return_lse: Literal[True],
+    **keywords: Unpack[Keywords],
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    return_lse: bool,
+    **keywords: Unpack[Keywords],
+) -> Tensor | tuple[Tensor, Tensor]: ...
 def attention(
     query: Tensor,
     key: Tensor,
@@ -19,15 +58,17 @@ def attention(
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
-    align: Literal["top_left", "bottom_right"] = "top_left",
-    window: tuple[int | None, int | None] | None = None,
+    block_size: tuple[int, int] | None = None,
+    align: Align = "top_left",
+    window: Window | None = None,
     alibi_slopes: Tensor | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
     return_lse: bool = False,
-) -> Any:
+) -> Tensor | tuple[Tensor, Tensor]:
     """What `flash_ext.scaled_dot_product_attention` computes, in the inputs' own dtype.
 
+    It takes dense tensors only, checks nothing, and has no tiles for `block_size` to change.
     After the same `torch.manual_seed`, both drop the same weights. If an input is not finite, every
     query gets a copy of the keys and values that it sees, which takes more memory still.
     """

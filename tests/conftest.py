@@ -2,22 +2,45 @@ import os
 
 import pytest
 import torch
-from backends import BACKENDS, DEVICES, use_backend, use_device
-from hypothesis import HealthCheck, settings
+from harness import BACKENDS, DEVICES, use_backend, use_device
+from hypothesis import HealthCheck, is_hypothesis_test, settings
+from sampling import quick_sample
 
 from flash_ext import vulkan
 
-# FLASH_EXT_EXAMPLES turns the quick, seeded property tests into a long, random search.
+# FLASH_EXT_EXAMPLES turns the seeded property tests into a long, random search.
 EXAMPLES = os.environ.get("FLASH_EXT_EXAMPLES")
-settings.register_profile(
-    "project",
-    max_examples=int(EXAMPLES or 100),
-    derandomize=not EXAMPLES,
-    database=None,
-    deadline=None,
-    suppress_health_check=list(HealthCheck),
-)
-settings.load_profile("project")
+
+
+def pytest_addoption(parser):
+    choices = ["quick", "long", "all"]
+    parser.addoption("--part", choices=choices, default="all", help="see support/sampling.py")
+
+
+def pytest_configure(config):
+    settings.register_profile(
+        "project",
+        max_examples=int(EXAMPLES or (12 if config.option.part == "quick" else 100)),
+        derandomize=not EXAMPLES,
+        database=None,
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
+    )
+
+
+def pytest_collectstart():
+    settings.load_profile("project")  # for each file, since torch's test helpers load their own
+
+
+def pytest_collection_modifyitems(config, items):
+    sample = quick_sample(items)
+    wanted = {
+        "quick": lambda item: item in sample,
+        "long": lambda item: item not in sample or is_hypothesis_test(item.function),
+        "all": lambda item: True,
+    }[config.option.part]
+    config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
+    items[:] = filter(wanted, items)
 
 
 def pytest_runtest_setup(item):

@@ -24,7 +24,8 @@ assert pathlib.Path(flash_ext.__file__).with_name("py.typed").exists()
 assert flash_ext.vulkan.is_available(), flash_ext.vulkan.why_unavailable()
 text = "to be or not to be" * 9
 x = torch.ones(2, 3)
-assert flash_ext._C.is_ready((x, x, x), False), "calls cannot skip the dispatcher"
+product = flash_ext._C.call("linear", (x, x, None, None, None, 0.0, 0))
+assert product is not None, "calls cannot skip the dispatcher"
 loss = lambda x: flash_ext.scaled_dot_product_attention(x, x, x).sum()
 assert torch.equal(torch.func.grad(loss)(x), x), "torch.func cannot follow the operator"
 cpu, gpu = (next(train(flash_ext.TransformerEncoderLayer, text, 8, d)) for d in ("cpu", "vulkan"))

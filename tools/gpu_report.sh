@@ -21,6 +21,6 @@ fi
 "$python" setup.py --quiet build_ext --inplace
 "$python" -m flash_ext
 status=0
-FLASH_EXT_REQUIRE_VULKAN=1 "$python" -m pytest -q -m vulkan --ignore tests/test_huggingface.py || status=$?
+FLASH_EXT_REQUIRE_VULKAN=1 "$python" -m pytest -q -m vulkan --ignore tests/huggingface || status=$?
 "$python" -m bench gpu
 exit $status

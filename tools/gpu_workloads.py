@@ -12,7 +12,8 @@ from typing import Any
 import torch
 
 import flash_ext
-from flash_ext.linear import Activation, fused_linear
+from flash_ext._backends.portable.linear import Activation
+from flash_ext._ops.linear_function import fused_linear
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 OPTIONS: dict[str, Callable[[Callable[..., torch.Tensor]], dict[str, Any]]] = {

@@ -1,42 +1,39 @@
-// The attention operators. flash_ext/ops.py defines their schemas.
+// The attention operators. flash_ext/_ops/attention_operators.py defines their schemas.
 #include "torch/backend.h"
 
 namespace flash::binding {
 
 void attention_forward(Frame& frame) {
-  const ProblemArguments given{frame};
-  const bool lse_wanted = frame.flag(), for_backward = frame.flag();
-
+  const ProblemFields given{frame};
   Call call(given);
   Problem& problem = call.problem;
   const DType compute = call.compute();
-  const Index unrounded = for_backward && compute != problem.dtype() ? problem.value_width() : 0;
+  const Index unrounded =
+      given.for_backward && compute != problem.dtype() ? problem.value_width() : 0;
   const Tensor out = call.query.empty_like(problem.value_width());
   std::optional<Tensor> lse;
   const Tensor state = Tensor::empty(call.shape_with(kStateResult + unrounded), compute);
   problem.out = out.operand(call.leading);
   problem.state = state.operand(call.leading);
-  if (lse_wanted)
+  if (given.lse_wanted)
     problem.lse = lse.emplace(Tensor::empty(call.shape_with(1), compute)).operand(call.leading);
   if (state.numel() > 0) {
     fold_groups(problem);
     backend::attention_forward(problem);
   }
   frame.give(out);
-  frame.give_if_any(lse, compute);
+  frame.give_if_any(lse, problem.dtype());
   frame.give(state);
 }
 
 void attention_backward(Frame& frame) {
-  const ProblemArguments given{frame};
-  const std::array results{frame.tensor(), frame.tensor(), frame.tensor()};
-  const auto lse_grad = frame.optional_tensor();
-  const std::array bias_wanted{frame.flag(), frame.flag(), frame.flag()};
-
+  const BackwardInputs inputs{frame};
+  const ProblemFields given{frame};
   Call call(given);
   Problem& problem = call.problem;
   const DType compute = call.compute();
-  const Tensor out(results[0], "out"), state(results[1], "state"), out_grad(results[2], "out_grad");
+  const Tensor out(inputs.out, "out"), state(inputs.state, "state");
+  const Tensor out_grad(inputs.out_grad, "out_grad");
   const Index unrounded = state.size(-1) == kStateResult ? 0 : problem.value_width();
   out.expect(call.shape_with(problem.value_width()), problem.dtype());
   out_grad.expect(out.shape(), problem.dtype());
@@ -46,13 +43,14 @@ void attention_backward(Frame& frame) {
 
   Gradients gradients;
   gradients.out = out_grad.operand(call.leading);
-  if (lse_grad) gradients.lse = call.per_query({*lse_grad, "lse_grad"});
+  if (inputs.lse_grad) gradients.lse = call.per_query({*inputs.lse_grad, "lse_grad"});
   const std::array grads{call.query.empty_like(problem.key_width()),
                          call.key.empty_like(problem.key_width()),
                          call.value.empty_like(problem.value_width())};
   gradients.query = grads[0].operand(call.leading);
   gradients.key = grads[1].operand(call.leading);
   gradients.value = grads[2].operand(call.leading);
+  const std::array bias_wanted{inputs.mask_wanted, inputs.second_mask_wanted, inputs.sinks_wanted};
   Biases bias_grads;
   for (int b = 0; b < kBiases; ++b) {
     if (!bias_wanted[b] || !call.biases[b]) continue;
@@ -71,7 +69,7 @@ void attention_backward(Frame& frame) {
     }
   }
   for (const Tensor& grad : grads) frame.give(grad);
-  for (const auto& grad : bias_grads) frame.give_if_any(grad, compute);
+  for (const auto& grad : bias_grads) frame.give_if_any(grad, problem.dtype());
 }
 
 }  // namespace flash::binding

@@ -26,28 +26,27 @@ std::vector<Index> read_offsets(const Tensor& tensor, Index tokens) {
 
 }  // namespace
 
-Call::Call(const ProblemArguments& given)
+Call::Call(const ProblemFields& given)
     : query(given.query, "query"),
       key(given.key, "key"),
       value(given.value, "value"),
-      biases{optional_tensor(given.biases[0], "mask"),
-             optional_tensor(given.biases[1], "second_mask"),
-             optional_tensor(given.biases[kSinks], "sinks")},
+      biases{optional_tensor(given.mask, "mask"), optional_tensor(given.second_mask, "second_mask"),
+             optional_tensor(given.sinks, "sinks")},
       leading(query.leading()) {
   describe_operands();
   for (int m = 0; m < kMasks; ++m) {
     if (biases[m]) problem.masks[m] = describe_mask(*biases[m], given.true_blocks);
   }
   if (biases[kSinks]) problem.sinks = per_query(*biases[kSinks]);
-  if (given.slopes) problem.slopes = per_query({*given.slopes, "alibi_slopes"});
+  if (given.alibi_slopes) problem.slopes = per_query({*given.alibi_slopes, "alibi_slopes"});
   describe_sequences(given);
   problem.scale = given.scale.value_or(1 / std::sqrt(std::max<Index>(problem.key_width(), 1)));
   problem.softcap = given.softcap;
   problem.dropout = describe_dropout(given.dropout_p, given.seed, leading);
   problem.dropout.first_row = given.first_query;
   problem.dropout.first_column = given.first_key;
-  problem.block = given.block;
-  const auto [queries, keys] = given.block;
+  problem.block = {given.block_queries, given.block_keys};
+  const auto [queries, keys] = problem.block;
   require((queries > 0 && keys > 0) || (queries == 0 && keys == 0),
           "block sizes must both be positive or both be 0, not ", queries, " and ", keys);
 }
@@ -82,15 +81,14 @@ void Call::describe_operands() {
 
 Operand Call::describe_mask(const Tensor& mask, bool true_blocks) const {
   const DType dtype = mask.dtype();
-  // Half-precision operands may have been widened, without their mask.
-  const bool narrower = size_of(dtype) == 2 && query.dtype() == DType::kFloat32;
-  require(mask.is_mask_for(query) || narrower, mask.name(), " must be bool, float32 or ",
-          query.dtype(), ", not ", dtype);
+  const bool widens = mask.is_floating() && compute_type(dtype) == compute();
+  require(dtype == DType::kKeep || dtype == DType::kFloat32 || widens, "the kernels for ",
+          query.dtype(), " cannot read a ", mask.name(), " of ", dtype);
   return mask.operand(leading, problem.queries(), problem.keys(),
                       dtype == DType::kKeep && true_blocks ? DType::kBlock : dtype);
 }
 
-void Call::describe_sequences(const ProblemArguments& given) {
+void Call::describe_sequences(const ProblemFields& given) {
   const auto bound = [](Index side) {
     return side < 0 ? Band::kUnbounded : std::min(side, Band::kUnbounded);
   };
@@ -102,13 +100,13 @@ void Call::describe_sequences(const ProblemArguments& given) {
     problem.sequences.emplace_back(queries, keys, window, given.bottom_right);
   };
   const Index queries = problem.queries(), keys = problem.keys();
-  if (!given.query_offsets && !given.key_offsets) return add({0, queries}, {0, keys});
+  if (!given.cu_seq_q && !given.cu_seq_k) return add({0, queries}, {0, keys});
 
-  require(given.query_offsets && given.key_offsets && !biases[0] && !biases[1],
+  require(given.cu_seq_q && given.cu_seq_k && !biases[0] && !biases[1],
           "packed sequences need both cu_seq_q and cu_seq_k, and take no mask");
   require(problem.sinks.layout().row_stride == 0, "packed sequences take one sink per head");
-  const auto q = read_offsets({*given.query_offsets, "cu_seq_q", Where::kHost}, queries);
-  const auto k = read_offsets({*given.key_offsets, "cu_seq_k", Where::kHost}, keys);
+  const auto q = read_offsets({*given.cu_seq_q, "cu_seq_q", Where::kHost}, queries);
+  const auto k = read_offsets({*given.cu_seq_k, "cu_seq_k", Where::kHost}, keys);
   require(q.size() == k.size(), "cu_seq_q has ", q.size(), " offsets, but cu_seq_k has ", k.size());
   for (std::size_t i = 1; i < q.size(); ++i) add({q[i - 1], q[i]}, {k[i - 1], k[i]});
   // Tokens past the last offset are padding, which attends to nothing.

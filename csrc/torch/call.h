@@ -1,29 +1,13 @@
-// The checked arguments of an attention operator, and the problem that they pose.
+// The problem that an attention operator's arguments pose.
 //
-// The operators can be called directly, so everything that the kernels assume is checked here.
+// flash_ext/_arguments has the rules for what users may pass. Anyone can call the operators,
+// though, so what the kernels need in order to stay within their memory is checked here.
 #pragma once
 
+#include "arguments.h"
 #include "core/problem.h"
-#include "torch/frame.h"
 
 namespace flash::binding {
-
-// The arguments that both operators begin with: the fields of flash_ext.problem.Problem.
-struct ProblemArguments {
-  Frame& frame;
-  TorchTensor query = frame.tensor(), key = frame.tensor(), value = frame.tensor();
-  std::array<OptionalTensor, kBiases> biases = {frame.optional_tensor(), frame.optional_tensor(),
-                                                frame.optional_tensor()};
-  OptionalTensor slopes = frame.optional_tensor(), seed = frame.optional_tensor();
-  OptionalTensor query_offsets = frame.optional_tensor(), key_offsets = frame.optional_tensor();
-  std::optional<double> scale = frame.optional_real();
-  double softcap = frame.real(), dropout_p = frame.real();
-  Index left = frame.integer(), right = frame.integer();
-  bool bottom_right = frame.flag();
-  Index first_query = frame.integer(), first_key = frame.integer();
-  bool true_blocks = frame.flag();
-  BlockSize block = {frame.integer(), frame.integer()};
-};
 
 using Biases = std::array<std::optional<Tensor>, kBiases>;
 
@@ -33,7 +17,7 @@ struct Call {
   Shape leading;
   Problem problem;
 
-  explicit Call(const ProblemArguments& given);
+  explicit Call(const ProblemFields& given);
 
   DType compute() const { return compute_type(query.dtype()); }
   Shape shape_with(Index cols) const { return with_matrix(leading, query.size(-2), cols); }
@@ -43,7 +27,7 @@ struct Call {
  private:
   void describe_operands();
   Operand describe_mask(const Tensor& mask, bool true_blocks) const;
-  void describe_sequences(const ProblemArguments& given);
+  void describe_sequences(const ProblemFields& given);
 };
 
 }  // namespace flash::binding

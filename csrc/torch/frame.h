@@ -32,6 +32,12 @@ class Frame {
 using Kernel = void(Frame&);
 Kernel attention_forward, attention_backward, linear_forward, linear_backward;
 
+#define FLASH_OPERATORS(X)                    \
+  X("attention", attention_forward)           \
+  X("attention_backward", attention_backward) \
+  X("linear", linear_forward)                 \
+  X("linear_backward", linear_backward)
+
 // A call from torch's dispatcher.
 class BoxedFrame final : public Frame {
  public:

@@ -1,4 +1,4 @@
-// The linear operators. flash_ext/linear.py defines their schemas.
+// The linear operators. flash_ext/_ops/linear_operators.py defines their schemas.
 #include <torch/csrc/stable/ops.h>
 
 #include "torch/backend.h"

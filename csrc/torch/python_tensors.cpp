@@ -7,11 +7,23 @@ namespace py = pybind11;
 namespace flash::binding {
 namespace {
 
-// The stable ABI has these conversions from torch 2.14 on. In 2.11 to 2.13, a tensor object has its
-// at::Tensor, to which a handle points, straight after its header, and THPVariable_Wrap makes one.
-// Both are looked up at run time, so that one build serves all.
+// In these releases, a tensor object has its at::Tensor, to which a handle points, straight after
+// its header. Add only a release on which the tests have passed.
+bool has_known_layout(py::handle torch) {
+  const std::string version = py::str(torch.attr("__version__"));
+  const std::string release = version.substr(0, version.find('+'));
+  return release == "2.11.0" || release == "2.13.0";
+}
+
+// The stable ABI has these conversions from torch 2.14 on. They are looked up at run time, so that
+// one build serves all. A release with neither them nor a known layout gets the dispatcher.
 class Conversions {
  public:
+  explicit Conversions(py::handle torch) {
+    if (!from_object_ || !to_object_) from_object_ = nullptr, to_object_ = nullptr;
+    if (has_known_layout(torch)) wrap_ = find<Wrap>("_Z16THPVariable_WrapRKN2at10TensorBaseE");
+  }
+
   explicit operator bool() const { return from_object_ || wrap_; }
 
   AtenTensorHandle new_handle(PyObject* object) const {
@@ -43,17 +55,18 @@ class Conversions {
 
   FromObject* from_object_ = find<FromObject>("torch_tensor_from_pyobject");
   ToObject* to_object_ = find<ToObject>("torch_tensor_to_pyobject");
-  Wrap* wrap_ = find<Wrap>("_Z16THPVariable_WrapRKN2at10TensorBaseE");
+  Wrap* wrap_ = nullptr;
 };
 
-// What only Python can ask of a tensor. The references are kept for the life of the process.
-struct Questions {
-  py::handle torch = py::module_::import("torch").release();
+// Tells plain tensors from the rest, by properties that the stable ABI does not give. The
+// references are kept for the life of the process.
+struct PlainTensorTest {
+  py::handle torch;
   py::handle tensor = kept(torch.attr("Tensor"));
   py::handle parameter = kept(torch.attr("nn").attr("Parameter"));
   py::handle is_nested = kept(tensor.attr("is_nested"));
   py::handle is_negated = kept(tensor.attr("is_neg"));
-  py::handle has_storage = kept(torch.attr("_C").attr("_has_storage"));
+  py::handle has_storage = kept(py::getattr(torch.attr("_C"), "_has_storage", py::none()));
 
   static py::handle kept(py::object object) { return object.release(); }
 
@@ -64,7 +77,7 @@ struct Questions {
 
   bool is_plain(PyObject* object) const {
     const py::handle type = py::type::handle_of(object);
-    return (type.is(tensor) || type.is(parameter)) &&
+    return (type.is(tensor) || type.is(parameter)) && !has_storage.is_none() &&
            !is_true(Py_TYPE(is_nested.ptr())->tp_descr_get(is_nested.ptr(), object, type.ptr())) &&
            is_true(PyObject_CallOneArg(has_storage.ptr(), object)) &&
            !is_true(PyObject_CallOneArg(is_negated.ptr(), object));
@@ -73,17 +86,18 @@ struct Questions {
 
 // Made as the extension loads: later, their calls into Python could deadlock with a static's lock.
 const Conversions* conversions;
-const Questions* questions;
+const PlainTensorTest* test;
 
 }  // namespace
 
 void prepare_python_tensors() {
-  conversions = new Conversions;
-  questions = new Questions;
+  const py::handle torch = py::module_::import("torch").release();
+  conversions = new Conversions(torch);
+  test = new PlainTensorTest{torch};
 }
 
 OptionalTensor plain_tensor(py::handle object) {
-  if (!*conversions || !questions->is_plain(object.ptr())) return std::nullopt;
+  if (!*conversions || !test->is_plain(object.ptr())) return std::nullopt;
   TorchTensor tensor(conversions->new_handle(object.ptr()));
   // Autograd has tensors of zeros that take no memory.
   if (!tensor.const_data_ptr() && tensor.numel() > 0) return std::nullopt;

@@ -82,10 +82,6 @@ Tensor::Tensor(TorchTensor tensor, const char* name, Where where)
           " but a storage of only ", stored, " bytes");
 }
 
-bool Tensor::can_hold(const TorchTensor& tensor) {
-  return backend::owns(tensor) && dtype_of(tensor);
-}
-
 Tensor Tensor::empty(const Shape& shape, DType dtype, Shape strides) {
   if (strides.empty()) strides = dense_strides(shape, row_major(std::ssize(shape)));
   return {TorchTensor(backend::allocate(shape, strides, row_of(dtype).code())), "result"};

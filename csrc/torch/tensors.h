@@ -38,21 +38,16 @@ enum class Where { kDevice, kHost };
 class Tensor {
  public:
   Tensor(TorchTensor tensor, const char* name, Where where = Where::kDevice);
-  // Whether a tensor is on the device of the call, and of a type that the kernels know.
-  static bool can_hold(const TorchTensor& tensor);
 
   // Uninitialised. `strides` defaults to row-major.
   static Tensor empty(const Shape& shape, DType dtype, Shape strides = {});
   // Uninitialised, with rows as far out in memory as this tensor's, so that heads which are
-  // interleaved here are interleaved there. flash_ext/layout.py predicts the same strides.
+  // interleaved here are interleaved there. flash_ext/_backends/strides.py does the same.
   Tensor empty_like(Index cols) const;
 
   const char* name() const { return name_; }
   DType dtype() const { return dtype_; }
   bool is_floating() const { return dtype_ != DType::kKeep && dtype_ != DType::kInt64; }
-  bool is_mask_for(const Tensor& query) const {
-    return dtype_ == DType::kKeep || dtype_ == DType::kFloat32 || dtype_ == query.dtype_;
-  }
   const Shape& shape() const { return shape_; }
   Index rank() const { return std::ssize(shape_); }
   Index numel() const { return numel_; }

@@ -6,14 +6,14 @@ from typing import Any
 from torch import Tensor
 from torch import distributed as dist
 
-from flash_ext import checks, dropout_bits, options
-from flash_ext.derivatives import needs_grad
-from flash_ext.distributed.autograd import RingAttention
-from flash_ext.distributed.layout import Layout, check_layout, runs
+from flash_ext._arguments import calls, options
+from flash_ext._backends import dropout_bits
+from flash_ext._ops.dispatch import needs_grad
+from flash_ext._problem import TENSORS, Problem
+from flash_ext.distributed.function import RingAttention
 from flash_ext.distributed.ring import Ring
+from flash_ext.distributed.sharding import Layout, check_layout, runs
 from flash_ext.errors import ArgumentError
-from flash_ext.functional import checked_operands
-from flash_ext.problem import TENSORS, Problem
 
 
 def ring_attention(
@@ -21,7 +21,7 @@ def ring_attention(
     key: Tensor,
     value: Tensor,
     *,
-    group: Any = None,
+    group: "dist.ProcessGroup | None" = None,
     attn_mask: Tensor | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
@@ -49,18 +49,17 @@ def ring_attention(
 
     def describe() -> Problem:
         nonlocal dtype
-        scalars = options.scalar_fields(
-            scale, softcap, dropout_p, is_causal, window, "top_left", None
+        fields = options.problem_fields(
+            dropout_p=dropout_p, is_causal=is_causal, scale=scale, window=window, softcap=softcap
         )
-        q, k, v, dtype = checked_operands(query, key, value, enable_gqa=enable_gqa)
-        if attn_mask is not None:
-            checks.mask("attn_mask", attn_mask, q, k, dtype)
-        return Problem._make([q, k, v, attn_mask, *[None] * (TENSORS - 4), *scalars])
+        masks = () if attn_mask is None else (attn_mask,)
+        problem, dtype = calls.describe((query, key, value, *masks), enable_gqa, fields)
+        return problem
 
-    return solve(describe, group, layout).to(dtype)
+    return attend_across_ranks(describe, group, layout).to(dtype)
 
 
-def solve(describe: Callable[[], Problem], group: Any, layout: Layout) -> Tensor:
+def attend_across_ranks(describe: Callable[[], Problem], group: Any, layout: Layout) -> Tensor:
     """`describe` may raise. Every rank then hears of it, so that none is left waiting."""
     if not (dist.is_available() and dist.is_initialized()):
         raise ArgumentError("ring attention needs torch.distributed.init_process_group first")
@@ -84,9 +83,8 @@ def solve(describe: Callable[[], Problem], group: Any, layout: Layout) -> Tensor
     )
     tensors = [tensor for tensor in problem[:4] if tensor is not None]
     # Without its tensors, which autograd would otherwise never let go of.
-    settings = Problem._make([None] * TENSORS + list(problem[TENSORS:]))._replace(
-        seed=reports[0]["seed"]
-    )
+    fields: dict[str, Any] = {**dict.fromkeys(TENSORS), "seed": reports[0]["seed"]}
+    settings = problem._replace(**fields)
     return RingAttention.apply(Ring(group, problem, queries, keys), settings, *tensors)
 
 
@@ -111,10 +109,7 @@ def _shared_facts(problem: Problem) -> dict[str, Any]:
         "attn_mask": None if mask is None else (*mask.shape[:-1], "*", mask.dtype),
         "whether a gradient is needed": needs_grad(named.values()),
         "is_causal and window, as (left, right)": (problem.left, problem.right),
-        **{
-            name: getattr(problem, name)
-            for name in ("scale", "softcap", "dropout_p", "true_blocks")
-        },
+        **{name: field for name, field in problem._asdict().items() if name not in TENSORS},
     }
 
 

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch import distributed as dist
 
+from flash_ext._problem import Problem
 from flash_ext.distributed import functional
-from flash_ext.distributed.layout import Layout, check_layout
+from flash_ext.distributed.sharding import Layout, check_layout
 from flash_ext.errors import ArgumentError
 from flash_ext.modules.attention import MultiheadAttention, describe
 from flash_ext.modules.shard_dropout import ShardDropout
 from flash_ext.modules.unfused import additive
-from flash_ext.problem import Problem
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -58,7 +58,7 @@ class _AcrossRanks:
                 )
             return describe(q, k, v, [padding], dropout_p, causal, None)
 
-        return functional.solve(checked, self.group, self.layout)
+        return functional.attend_across_ranks(checked, self.group, self.layout)
 
 
 def sequence_parallel(model: Model, group: Any = None, *, layout: Layout = "contiguous") -> Model:

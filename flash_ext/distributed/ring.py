@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch import distributed as dist
 
-from flash_ext.distributed.layout import Run
-from flash_ext.problem import UNBOUNDED, Problem
+from flash_ext._problem import UNBOUNDED, Problem
+from flash_ext.distributed.sharding import Run
 
 LAPS = 4
 """A shard travels, and is computed on, in this many parts, which keeps the buffers small."""

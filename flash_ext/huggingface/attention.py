@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from flash_ext import functional, options
+from flash_ext import _torch
+from flash_ext._arguments import calls, options
 from flash_ext.errors import ArgumentError
 from flash_ext.huggingface import rules
 from flash_ext.huggingface.lazy_mask import LazyMask
@@ -57,12 +58,18 @@ def attend(
         position_bias = None if position_bias is None else position_bias[..., : rule.keys]
 
     sinks = others.get("s_aux") if others.get("sinks") is None else others["sinks"]
-    scalars = options.scalar_fields(
-        scaling, softcap, dropout, rule.causal, rule.window, "bottom_right", None
+    fields = options.problem_fields(
+        dropout_p=dropout,
+        is_causal=rule.causal,
+        scale=scaling,
+        align="bottom_right",
+        window=rule.window,
+        softcap=softcap,
+        sinks=sinks,
     )
 
     def dense(operands: list[Tensor], masks: list[Tensor]) -> Tensor:
-        return functional.dense(operands, masks, True, sinks, None, scalars, False)[0]
+        return calls.dense(operands + masks, True, fields)[0]
 
     operands = [query, key, value]
     masks = [mask for mask in (rule.mask, position_bias) if mask is not None]
@@ -70,8 +77,7 @@ def attend(
     if offsets is None:
         out = dense(operands, masks)
     elif not masks:
-        rows = [_end_to_end(tensor) for tensor in operands]
-        out, _ = functional.packed(rows, *offsets, True, sinks, None, scalars, False)
+        out, _ = calls.packed([_end_to_end(tensor) for tensor in operands], offsets, True, fields)
         out = _as_batch(out, query)
     elif position_bias is None and masks[0].shape[1:3] == (1, 1) and rules.readable(offsets[0]):
         out = _one_by_one(dense, operands, masks[0], *offsets)
@@ -83,10 +89,10 @@ def attend(
 
 
 def _rule_of(mask: Tensor, keys: int) -> Rule:
-    if not rules.tracing() and isinstance(mask, LazyMask) and (rule := mask.rule()):
+    if not _torch.is_recording_graph() and isinstance(mask, LazyMask) and (rule := mask.rule()):
         return rule
     mask = mask.narrow(-1, 0, min(keys, mask.shape[-1]))  # of a lazy mask, a view of its values
-    if rules.tracing() and mask.is_floating_point():
+    if _torch.is_recording_graph() and mask.is_floating_point():
         # Only -inf lets tiles be skipped. In a row that keeps a score, it weighs as `lowest` does.
         lowest = torch.finfo(mask.dtype).min
         beside_kept = mask.amax(-1, keepdim=True) > lowest / 2

@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_map_only
 
+from flash_ext import _torch
 from flash_ext.huggingface import rules
 from flash_ext.huggingface.rules import Rule
 
@@ -20,15 +19,15 @@ def create(**arguments: Any) -> Tensor:
     from transformers import masking_utils as masks
 
     arguments.update(rules.NEVER_SKIP)
-    if rules.tracing():
+    if _torch.is_recording_graph():
         return masks.eager_mask(**arguments)
 
-    transformed = torch._C._are_functorch_transforms_active()
+    transformed = _torch.in_transform()
 
     def build() -> Tensor:
         # The mask outlives whichever mode or transform happens to read it first.
-        outside = contextlib.nullcontext() if transformed else torch._C._DisableFuncTorch()
-        with outside, _disable_current_modes(), torch.inference_mode(False):
+        outside = contextlib.nullcontext() if transformed else _torch.outside_transforms()
+        with outside, _torch.outside_dispatch_modes(), torch.inference_mode(False):
             return masks.eager_mask(**arguments).contiguous()
 
     with torch.inference_mode(False):  # so that a backward may keep the rule's tensors
@@ -53,7 +52,11 @@ class _Contents:
         self.values: Tensor | None = None
 
 
-def _of_values(name: str) -> Any:
+def _values_of(mask: "LazyMask") -> Tensor:
+    return mask.dense
+
+
+def _forwarded(name: str) -> Any:
     """Forwards a method that reads memory directly, and so never reaches the dispatcher."""
     return lambda self, *args, **kwargs: getattr(self.dense, name)(*args, **kwargs)
 
@@ -67,11 +70,11 @@ class LazyMask(Tensor):
 
     contents: _Contents
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = _torch.no_torch_function
 
     def __new__(cls, contents: _Contents, shape: Any, **layout: Any) -> "LazyMask":
         with torch.inference_mode(False):
-            mask = Tensor._make_wrapper_subclass(cls, shape, **layout)
+            mask = _torch.make_wrapper_subclass(cls, shape, **layout)
         mask.contents = contents
         return mask
 
@@ -102,10 +105,10 @@ class LazyMask(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if func is torch.ops.aten.detach.default:  # as checkpointing does to its inputs
             return cls._like(args[0], args[0].contents)
-        plain_args, kwargs = tree_map_only(cls, lambda mask: mask.dense, (args, kwargs or {}))
+        plain_args, kwargs = _torch.tree_map_only(cls, _values_of, (args, kwargs or {}))
         result = func(*plain_args, **kwargs)
         if torch.Tag.inplace_view in func.tags and isinstance(args[0], cls):
-            with torch._C._DisableTorchDispatch():
+            with _torch.outside_subclass_dispatch():
                 torch.ops.aten.set_(args[0], args[0].dense)  # takes on the new shape and strides
         return result
 
@@ -117,12 +120,12 @@ class LazyMask(Tensor):
     def data(self, values: Tensor) -> None:
         torch.ops.aten.set_(self, values.detach())
 
-    tolist = _of_values("tolist")
-    numpy = _of_values("numpy")
-    data_ptr = _of_values("data_ptr")
-    __repr__ = _of_values("__repr__")
-    __dlpack__ = _of_values("__dlpack__")
-    __reduce_ex__ = _of_values("__reduce_ex__")
+    tolist = _forwarded("tolist")
+    numpy = _forwarded("numpy")
+    data_ptr = _forwarded("data_ptr")
+    __repr__ = _forwarded("__repr__")
+    __dlpack__ = _forwarded("__dlpack__")
+    __reduce_ex__ = _forwarded("__reduce_ex__")
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return copy.deepcopy(self.dense, memo)
@@ -147,9 +150,9 @@ class _MaskInTransform(LazyMask):
         return self.contents.rule if self.contents.values is None else None
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         named = func.__self__ if func.__name__ == "__get__" else func
         if named.__name__ not in cls._METADATA:
-            args, kwargs = tree_map_only(cls, lambda mask: mask.dense, (args, kwargs))
-        with torch._C.DisableTorchFunctionSubclass():
+            args, kwargs = _torch.tree_map_only(cls, _values_of, (args, kwargs))
+        with _torch.outside_subclass_functions():
             return func(*args, **(kwargs or {}))

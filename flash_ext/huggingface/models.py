@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from flash_ext import _torch
 from flash_ext.huggingface.attention import NAME
 
 # transformers passes a forward's keywords to every attention. These describe the text alone.
@@ -58,7 +59,7 @@ def _prepare(model: Any) -> None:
     attentions = {path: m for path, m in model.named_modules() if _calls_interface(m.__class__)}
     text = _text_self_attention(model, attentions)
     for module in set(attentions.values()) - text:
-        if _drop_text_keywords not in module._forward_pre_hooks.values():
+        if _drop_text_keywords not in _torch.forward_hooks(module):
             module.register_forward_pre_hook(_drop_text_keywords, with_kwargs=True)
 
     used = any(_is_ours(m) or not hasattr(m, "config") for m in attentions.values())

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _detect_infra_mode
 
-from flash_ext.options import Window
+from flash_ext import _torch
+from flash_ext._arguments.options import Window
 
 NEVER_SKIP = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
 
@@ -23,24 +23,13 @@ class Rule(NamedTuple):
     starts: tuple[int, ...] = ()  # of packed sequences, counted along the batch's rows end to end
 
 
-def tracing() -> bool:
-    """Whether a graph is being recorded, so that no decision may depend on a tensor's values."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():
-        return True
-    modes = torch._C._TorchDispatchModeKey
-    return any(_detect_infra_mode(mode) for mode in (modes.PROXY, modes.FUNCTIONAL)) or bool(
-        torch._C._get_dispatch_mode(modes.FAKE)
-    )
-
-
 def readable(tensor: Tensor) -> bool:
     """Whether Python can read this tensor's values."""
-    if tracing() or tensor.is_meta:
+    if _torch.is_recording_graph() or tensor.is_meta:
         return False
-    functorch = torch._C._functorch
-    while functorch.is_gradtrackingtensor(tensor):
-        tensor = functorch.get_unwrapped(tensor)
-    return not functorch.is_functorch_wrapped_tensor(tensor)
+    while _torch.is_grad_wrapper(tensor):
+        tensor = _torch.unwrapped(tensor)
+    return not _torch.is_transform_wrapper(tensor)
 
 
 def read(arguments: dict[str, Any]) -> Rule:

@@ -4,13 +4,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from flash_ext import checks, functional, nested
-from flash_ext.derivatives import needs_grad
+from flash_ext._arguments import checks, nested
+from flash_ext._ops.attention_function import attend
+from flash_ext._ops.dispatch import needs_grad
+from flash_ext._ops.snapshots import is_plain
+from flash_ext._problem import UNBOUNDED, Problem
+from flash_ext._symbolic import match, surely_equal
 from flash_ext.errors import ArgumentError
 from flash_ext.modules import fusion, fx, masking, unfused
-from flash_ext.problem import UNBOUNDED, Problem
-from flash_ext.snapshots import is_plain
-from flash_ext.symbolic import match, surely_equal
 
 
 class MultiheadAttention(nn.MultiheadAttention):
@@ -162,7 +163,7 @@ class MultiheadAttention(nn.MultiheadAttention):
                 return self._tiled_across_ranks(*arguments), None
             if offsets is not None or not (need_weights or unfused.exporting()):
                 problem = describe(q, k, v, masks, dropout_p, causal, offsets)
-                return functional.solve(problem)[0], None
+                return attend(problem)[0], None
         return unfused.attention(q, k, v, masks, dropout_p, causal, need_weights)
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from flash_ext import checks, nested
+from flash_ext._arguments import checks, nested
 from flash_ext.modules import fusion, fx, masking, unfused
 from flash_ext.modules.attention import MultiheadAttention, own_inputs, packs
 

@@ -6,14 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.nn.modules import module as hooks
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear as OutputProjection
 
-from flash_ext import checks, native
-from flash_ext.autocast import autocast_dtype, cast
-from flash_ext.linear import Activation, fused_linear
+from flash_ext import _torch
+from flash_ext._arguments import checks
+from flash_ext._arguments.autocast import autocast_dtype, cast
+from flash_ext._backends import native
+from flash_ext._backends.portable.linear import Activation
+from flash_ext._ops.linear_function import fused_linear
+from flash_ext._symbolic import surely_equal
 from flash_ext.modules.shard_dropout import ShardDropout
-from flash_ext.symbolic import surely_equal
 
 # As they are at import, so that a class which is patched later is called again.
 _FORWARDS = {
@@ -23,17 +25,8 @@ _FORWARDS = {
 
 def unhooked(module: nn.Module) -> bool:
     """Whether calling `module` runs its class's `forward`, and nothing else."""
-    return not (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or hooks._global_forward_hooks
-        or hooks._global_forward_pre_hooks
-        or hooks._global_backward_hooks
-        or hooks._global_backward_pre_hooks
-        or ("forward" in module.__dict__ and not ShardDropout.is_only_patch(module.forward))
-    )
+    patched = "forward" in module.__dict__ and not ShardDropout.is_only_patch(module.forward)
+    return not (patched or _torch.has_hooks(module))
 
 
 def _is_stock(module: Any, kind: type[nn.Module]) -> bool:

@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flash_ext.derivatives import needs_grad
-from flash_ext.snapshots import without_repeats
-from flash_ext.symbolic import surely
+from flash_ext import _torch
+from flash_ext._backends.strides import without_repeats
+from flash_ext._ops.dispatch import needs_grad
+from flash_ext._symbolic import surely
 
 
 def _takes_inference_path(module: Any, attention: Any, x: Tensor) -> bool:
@@ -44,7 +45,7 @@ def layer_ignores_hint(layer: Any, x: Tensor) -> bool:
         _takes_inference_path(layer, layer.self_attn, x)
         and bool(layer.activation_relu_or_gelu)
         and getattr(layer.norm1, "eps", None) == getattr(layer.norm2, "eps", None)
-        and not any(part._forward_hooks or part._forward_pre_hooks for part in layer.modules())
+        and not any(_torch.forward_hooks(part) for part in layer.modules())
     )
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from flash_ext import dropout_bits
+from flash_ext._backends import dropout_bits
 
 
 class ShardDropout:

@@ -1,4 +1,7 @@
 import enum
+from typing import Any
+
+from torch import Tensor
 
 class DeviceKind(enum.Enum):
     discrete = 0
@@ -9,10 +12,18 @@ class MatrixShape:
     m: int
     n: int
     k: int
+    def __init__(self, m: int, n: int, k: int, /) -> None: ...
 
 class MatrixLayout:
     transposed: bool
     handover: int
+    def __init__(
+        self, n_lanes: int, n_run: int, m_run: int, transposed: bool, handover: int, /
+    ) -> None: ...
+
+class Budget:
+    registers: int
+    shared_per_thread: int
 
 class Limits:
     kind: DeviceKind
@@ -24,13 +35,24 @@ class Limits:
     float16_matrix: MatrixShape | None
     bfloat16_matrix: MatrixShape | None
     layout: MatrixLayout | None
+    keeps_subnormal_halves: bool
+    budget: Budget
+    backward_budget: Budget
+    turns_tiles: bool
+    work_per_submission: float
+    few_shapes: bool
+    def __init__(self, other: Limits = ..., /) -> None: ...
 
 class Adapter:
     name: str
     driver: str
     total_memory: int
     limits: Limits
+    reports_budget: bool
+    shares_graphics_queue: bool
 
+def call(operator: str, arguments: tuple[Any, ...], /) -> tuple[Tensor | None, ...] | None: ...
+def argument_names() -> list[str]: ...
 def set_folders(shaders: str, cache: str, /) -> None: ...
 def adapters() -> list[Adapter]: ...
 def problems() -> str: ...
@@ -46,3 +68,34 @@ def set_memory_limit(index: int, size: int, /) -> None: ...
 def reset_peak(index: int, /) -> None: ...
 def statistics(index: int, /) -> dict[str, int]: ...
 def fallback_counts() -> dict[str, int]: ...
+
+# For the tests and `make gpu-compile`.
+
+class CompiledShader:
+    name: str
+    flavour: str
+    launches: int
+    tiling: dict[str, int]
+    statistics: dict[str, float]
+    spills: float
+
+class Chip:
+    def __init__(
+        self,
+        vendor: int,
+        is_mesa: bool = False,
+        least_subgroup: int = 32,
+        most_subgroup: int = 32,
+        warps_per_multiprocessor: int = 0,
+        has_mixed_sign_dot: bool = False,
+        has_float8: bool = False,
+    ) -> None: ...
+
+def compiled_shaders(index: int, /) -> list[CompiledShader]: ...
+def with_vendor_rules(limits: Limits, chip: Chip, /) -> Limits: ...
+def spills_in(statistics: dict[str, float], /) -> float: ...
+def set_limits(index: int, limits: Limits, /) -> None: ...
+def checked_limits(index: int, /) -> Limits: ...
+def simulate_spills(count: int, /) -> None: ...
+def simulate_memory_budget(size: int, /) -> None: ...
+def simulate_device_loss() -> None: ...

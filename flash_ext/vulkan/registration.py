@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch.optim import optimizer
-from torch.utils import _foreach_utils
 
-from flash_ext import direct, override
+from flash_ext import _torch
+from flash_ext._backends import native
+from flash_ext._override.kernels import sdpa_kernel
 from flash_ext.vulkan import runtime
 from flash_ext.vulkan.extension import GENERATED, _vulkan, cache_folder
 
@@ -40,31 +40,25 @@ def _register_serialization() -> None:
     torch.serialization.register_package(27, tag, restore)
 
 
-def _for_vulkan(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
-    """Replaces a function for first arguments on Vulkan. It is handed the original too."""
-    original = getattr(owner, name)
+def _for_vulkan(original: Callable[..., Any], replacement: Callable[..., Any]) -> Any:
+    """A function that is `replacement` for first arguments on Vulkan, and `original` otherwise."""
 
     @functools.wraps(original)
     def either(first: Any, *args: Any, **kwargs: Any) -> Any:
-        if first.device.type == "vulkan":
-            return replacement(original, first, *args, **kwargs)
-        return original(first, *args, **kwargs)
+        return (replacement if first.device.type == "vulkan" else original)(first, *args, **kwargs)
 
-    setattr(owner, name, either)
+    return either
 
 
 def _teach_torch() -> None:
     """Where torch's Python goes by a fixed list of devices."""
-    _for_vulkan(
-        UntypedStorage, "clone", lambda _, storage: _bytes_of(storage).clone().untyped_storage()
+    UntypedStorage.clone = _for_vulkan(  # type: ignore[method-assign]
+        UntypedStorage.clone, lambda storage: _bytes_of(storage).clone().untyped_storage()
     )
-    _for_vulkan(
-        torch._tensor_str, "_tensor_str", lambda text, tensor, indent: text(tensor.cpu(), indent)
+    _torch.wrap_tensor_printer(
+        lambda text: _for_vulkan(text, lambda tensor, indent: text(tensor.cpu(), indent))
     )
-    # Optimisers and gradient clipping then default to their multi-tensor forms.
-    devices = _foreach_utils._get_foreach_kernels_supported_devices
-    for module in (_foreach_utils, optimizer):
-        setattr(module, devices.__name__, lambda: [*devices(), "vulkan"])
+    _torch.add_foreach_device("vulkan")
     if torch.distributed.is_available():
         torch.distributed.Backend.backend_capability["gloo"].append("vulkan")
 
@@ -77,9 +71,9 @@ def register() -> None:
         )
     _vulkan.set_folders(os.fspath(GENERATED / "shaders"), os.fspath(cache_folder()))
     atexit.register(_vulkan.finish)
-    torch._register_device_module("vulkan", sys.modules["flash_ext.vulkan"])
-    direct.extensions.append(_vulkan)
+    _torch.register_device_module("vulkan", sys.modules["flash_ext.vulkan"])
+    native.add_extension(_vulkan)
     _register_serialization()
     _teach_torch()
     for key in ("Vulkan", "AutogradOther"):
-        _library.impl("scaled_dot_product_attention", override.sdpa_kernel, key)
+        _library.impl("scaled_dot_product_attention", sdpa_kernel, key)

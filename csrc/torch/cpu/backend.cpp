@@ -77,10 +77,9 @@ void backend::multiply(Factor left, Factor right, const std::optional<Tensor>& b
 void backend::epilogue(const Epilogue& job) { cpu::kernels().epilogue(job, torch_threads()); }
 
 STABLE_TORCH_LIBRARY_IMPL(flash_ext, CPU, library) {
-  library.impl("attention", boxed<attention_forward>);
-  library.impl("attention_backward", boxed<attention_backward>);
-  library.impl("linear", boxed<linear_forward>);
-  library.impl("linear_backward", boxed<linear_backward>);
+#define FLASH_REGISTER(name, kernel) library.impl(name, boxed<kernel>);
+  FLASH_OPERATORS(FLASH_REGISTER)
+#undef FLASH_REGISTER
 }
 
 }  // namespace flash::binding

@@ -4,13 +4,13 @@
 
 #include "cpu/kernels.h"
 #include "torch/cpu/products.h"
-#include "torch/direct.h"
+#include "torch/python_call.h"
 
 namespace py = pybind11;
 using namespace flash;
 
 PYBIND11_MODULE(_C, module) {
-  binding::bind_direct_calls(module, std::identity{});
+  binding::bind_python_call(module, std::identity{});
   module.def("supported_isas", cpu::supported_isas);
   module.def("select_isa", cpu::select_isa);
   module.def("selected_isa", cpu::selected_isa);

@@ -77,10 +77,9 @@ void backend::multiply(Factor left, Factor right, const std::optional<Tensor>& b
 void backend::epilogue(const Epilogue& job) { vulkan::epilogue(runtime(), job); }
 
 STABLE_TORCH_LIBRARY_IMPL(flash_ext, Vulkan, library) {
-  library.impl("attention", on_its_device<attention_forward>);
-  library.impl("attention_backward", on_its_device<attention_backward>);
-  library.impl("linear", on_its_device<linear_forward>);
-  library.impl("linear_backward", on_its_device<linear_backward>);
+#define FLASH_REGISTER(name, kernel) library.impl(name, on_its_device<kernel>);
+  FLASH_OPERATORS(FLASH_REGISTER)
+#undef FLASH_REGISTER
 }
 
 }  // namespace flash::binding

@@ -4,7 +4,7 @@
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/engine.h>
 
-#include "torch/direct.h"
+#include "torch/python_call.h"
 #include "torch/vulkan/common.h"
 #include "torch/vulkan/inspection.h"
 
@@ -34,8 +34,8 @@ auto on_device(int index, Function function) {
 PYBIND11_MODULE(_vulkan, module) {
   using Numbers = std::map<std::string, std::uint64_t>;
   device::bind_inspection(module);
-  binding::bind_direct_calls(
-      module, [](auto call) { return torch::wrap_pybind_function(std::move(call)); });
+  binding::bind_python_call(module,
+                            [](auto call) { return torch::wrap_pybind_function(std::move(call)); });
   module.def("set_folders", [](const std::string& shaders, const std::string& cache) {
     folders = {shaders, cache};
   });

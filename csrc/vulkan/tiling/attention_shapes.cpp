@@ -46,11 +46,11 @@ int registers_of(const Tiling& t) {
 }
 
 int shared_bytes_of(const Tiling& t) {
-  constexpr int kVote = 16;
   if (t.flow == gpu::kDirect) return 0;
   const int per_row = (t.role > gpu::kQueryGradient) * 16 * t.words() + has(t, gpu::kDropout) * 4;
   const int handed_over = t.handover != gpu::kInPlace ? t.threads / t.subgroup * t.m * t.n : 0;
-  return t.shared * t.slot_bytes() + t.buffers * t.side * per_row + 2 * handed_over + kVote;
+  const int votes = 4 * t.threads / t.subgroup;
+  return t.shared * t.slot_bytes() + t.buffers * t.side * per_row + 2 * handed_over + votes;
 }
 
 // Fills in what follows from the choices.

@@ -17,7 +17,7 @@ struct KeyOffset {
 
   // Where a row's three numbers wait for the next round.
   static real4* carried(int r) {
-    return (real4*)args.partials[1] + (uint64_t(group) * ROWS + uint(myRow(r)));
+    return (real4*)args.partials[1] + uint64_t(group * ROWS + myRow(r));
   }
 
   // Takes the sums that this round has added to row r: rounded, unrounded, and before the soft cap.
@@ -76,6 +76,7 @@ struct KeyOffset {
         }
       }
     }
+    sync();
     EACH(r, MY_ROWS) factors[r] = 1 / kMagnification;
     grad.scale(factors, KEY_WIDTH);
   }

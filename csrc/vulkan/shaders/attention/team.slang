@@ -52,7 +52,7 @@ int subgroupRows() { return ROWS / (THREADS / SUBGROUP); }
 
 groupshared uint votes[THREADS / SUBGROUP];
 
-// At most once in a shader.
+// A barrier must come between two calls.
 bool anyInWorkgroup(bool mine) {
   bool result = WaveActiveAnyTrue(mine);
   if (THREADS == SUBGROUP) return result;

@@ -1,0 +1,1 @@
+"""Checks what users pass, once, and turns it into a `Problem`."""

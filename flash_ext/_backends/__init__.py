@@ -1,0 +1,1 @@
+"""What computes a problem: the native extensions, torch's CUDA kernels, and portable tiles."""

@@ -1,0 +1,51 @@
+"""Loads the native extension, which registers the CPU kernels of our operators."""
+
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor  # importing torch also loads the libraries that the extension links to
+
+from flash_ext._backends import tuning
+from flash_ext._problem import BackwardInputs, Problem
+
+extensions: list[Any] = []
+"""One for each kind of device. Its `call` answers None for tensors that are not its own."""
+
+load_error: str | None = None
+"""Why the CPU's extension is missing, or None if it loaded."""
+
+
+def add_extension(extension: Any) -> None:
+    # Its kernels are registered by now and would misread their arguments, so nothing can run.
+    if extension.argument_names() != [*BackwardInputs._fields, *Problem._fields]:
+        raise RuntimeError(f"{extension.__file__} was built from other sources: rebuild flash_ext")
+    extensions.append(extension)
+
+
+def serves(tensors: Iterable[Tensor | None]) -> bool:
+    """Whether our kernels take these. Wrapper subclasses know only torch's own operators."""
+    for tensor in tensors:
+        if tensor is None:
+            continue
+        if tensor.is_nested or hasattr(tensor, "__tensor_flatten__"):
+            return False
+        if load_error is not None if tensor.is_cpu else tensor.device.type != "vulkan":
+            return False
+    return True
+
+
+try:
+    import flash_ext._C as _C
+except ImportError as error:
+    load_error = str(error)
+    warnings.warn(
+        f"flash_ext could not load its native extension ({error}). Attention on the CPU falls back "
+        "to a slower version in plain torch operators. Reinstall the package to rebuild it.",
+        RuntimeWarning,
+        stacklevel=1,
+    )
+else:
+    add_extension(_C)
+    tuning.choose_instruction_set(_C)
+    tuning.choose_products(_C)

@@ -1,0 +1,221 @@
+"""Every private name of torch that this package uses.
+
+Torch may drop any of them in a new release. Importing this module never fails for that reason:
+a name that is missing raises an error that says so, when it is first called.
+"""
+
+import functools
+import pkgutil
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.nn.modules import module as all_modules
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def _missing(path: str) -> Any:
+    """A class, so that it can also stand in `isinstance` and among a class's bases."""
+
+    def refuse(*_: Any, **__: Any) -> Any:
+        raise RuntimeError(
+            f"flash_ext needs {path.replace(':', '.')}, which torch {torch.__version__} does not "
+            "have. Update flash_ext, or install torch 2.13."
+        )
+
+    return type("Missing", (), {"__new__": refuse, "apply": refuse})
+
+
+def _find(path: str) -> Any:
+    """`path` is "module:attribute"."""
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError):
+        return _missing(path)
+
+
+def _needs(owner: str, *names: str) -> Callable[[Function], Function]:
+    """Marks a function that reads these attributes of `owner`, or of its instances."""
+    found = _find(owner)
+    declared = getattr(found, "__annotations__", {})
+    lacking = [name for name in names if not (hasattr(found, name) or name in declared)]
+    return lambda function: _missing(f"{owner}.{lacking[0]}") if lacking else function
+
+
+def probe(path: str) -> bool:
+    """The answer of a function that only guides tuning, or False if it cannot give one."""
+    try:
+        return bool(_find(path)())
+    except Exception:
+        return False
+
+
+# Modes, transforms and tracers
+
+dispatch_mode_count = _find("torch._C:_len_torch_dispatch_stack")
+in_function_mode = _find("torch._C:_is_torch_function_mode_enabled")
+in_transform = _find("torch._C:_are_functorch_transforms_active")
+is_tracing = _find("torch._C:_is_tracing")
+is_profiling = _find("torch._C:_autograd._profiler_enabled")
+is_any_autocast_enabled = _find("torch._C:_is_any_autocast_enabled")
+outside_transforms = _find("torch._C:_DisableFuncTorch")
+outside_dispatch_modes = _find("torch.utils._python_dispatch:_disable_current_modes")
+is_grad_wrapper = _find("torch._C:_functorch.is_gradtrackingtensor")
+is_transform_wrapper = _find("torch._C:_functorch.is_functorch_wrapped_tensor")
+unwrapped = _find("torch._C:_functorch.get_unwrapped")
+is_all_true = _find("torch:_is_all_true")  # unlike `bool`, it works under vmap
+check = _find("torch:_check")
+FakeTensor = _find("torch._subclasses.fake_tensor:FakeTensor")
+FunctionalTensor = _find("torch._subclasses.functional_tensor:FunctionalTensor")
+_active_mode = _find("torch._C:_get_dispatch_mode")
+_recording_mode = _find("torch.utils._python_dispatch:_detect_infra_mode")
+
+
+@_needs("torch._C:_TorchDispatchModeKey", "FAKE", "PROXY", "FUNCTIONAL")
+def is_recording_graph() -> bool:
+    """Whether no decision may depend on a tensor's values, since the graph has to serve others."""
+    if torch.compiler.is_compiling() or is_tracing():
+        return True
+    keys = torch._C._TorchDispatchModeKey
+    return bool(
+        _active_mode(keys.FAKE) or _recording_mode(keys.PROXY) or _recording_mode(keys.FUNCTIONAL)
+    )
+
+
+# Autograd
+
+below_autograd = _find("torch._C:_AutoDispatchBelowAutograd")
+set_forward_mode = _find("torch.autograd.forward_ad:_set_fwd_grad_enabled")
+is_forward_mode_allowed = _find("torch._C:_is_fwd_grad_enabled")
+SingleLevelFunction = _find("torch.autograd.function:_SingleLevelFunction")
+allow_single_level = _find("torch._functorch.utils:enable_single_level_autograd_function")
+backward_id = _find("torch._C:_current_graph_task_id")  # -1 outside a backward
+after_backward = _find("torch.autograd:Variable._execution_engine.queue_callback")
+saved_tensor_hooks = _find("torch._C:_autograd._top_saved_tensors_default_hooks")
+next_node_number = _find("torch._C:_autograd._get_sequence_nr")
+_running_node = _find("torch._C:_current_autograd_node")
+
+
+@_needs("torch.autograd.forward_ad", "_current_level")
+def in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+@_needs("torch.autograd.graph:Node", "_sequence_nr")
+def running_node_number() -> int | None:
+    node = _running_node()
+    return None if node is None else node._sequence_nr()
+
+
+# Operators
+
+DispatchKey = _find("torch._C:DispatchKey")
+fused_attention_choice = _find("torch:ops.aten._fused_sdp_choice.default")
+fused_multihead_attention = _find("torch:ops.aten._native_multi_head_attention.default")
+
+
+@_needs("torch:ops.aten.add.Tensor", "_schema")
+def schema_arguments(operator: Any) -> list[Any]:
+    return operator._schema.arguments
+
+
+@_needs("torch:ops.aten.add.Tensor", "_op_dk")
+def kernel_of(operator: Any, key: Any) -> Callable[..., Any]:
+    return functools.partial(operator._op_dk, key)
+
+
+# Tensors and their subclasses
+
+lazy_clone = _find("torch:_lazy_clone")
+view_base = _find("torch:Tensor._base.__get__")
+has_own_dispatch = _find("torch:Tensor._python_dispatch.__get__")
+make_wrapper_subclass = _find("torch:Tensor._make_wrapper_subclass")
+no_torch_function = _find("torch._C:_disabled_torch_function_impl")
+outside_subclass_functions = _find("torch._C:DisableTorchFunctionSubclass")
+outside_subclass_dispatch = _find("torch._C:_DisableTorchDispatch")
+tree_map_only = _find("torch.utils._pytree:tree_map_only")
+
+_JAGGED = "torch.nested._internal.nested_tensor"
+_jagged_view = _find(f"{_JAGGED}:nested_view_from_values_offsets")
+
+
+@_needs(f"{_JAGGED}:NestedTensor", "_ragged_idx")
+def jagged_dim(tensor: Any) -> int:
+    return tensor._ragged_idx
+
+
+@_needs(f"{_JAGGED}:NestedTensor", "_values")
+def jagged_values(tensor: Any) -> Tensor:
+    """Without the view that `values()` records."""
+    return tensor._values
+
+
+@_needs(f"{_JAGGED}:NestedTensor", "_maybe_min_seqlen", "_maybe_max_seqlen")
+def jagged_like(tensor: Any, values: Tensor) -> Tensor:
+    """Unlike `nested_tensor_from_jagged`, this also runs while a graph is being traced."""
+    known = {"min_seqlen": tensor._maybe_min_seqlen, "max_seqlen": tensor._maybe_max_seqlen}
+    return _jagged_view(values, tensor.offsets(), jagged_dim(tensor), **known)
+
+
+# Modules
+
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+@_needs("torch.nn:Module", *_HOOKS)
+@_needs("torch.nn.modules.module", *(f"_global{name}" for name in _HOOKS))
+def has_hooks(module: nn.Module) -> bool:
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or all_modules._global_forward_hooks
+        or all_modules._global_forward_pre_hooks
+        or all_modules._global_backward_hooks
+        or all_modules._global_backward_pre_hooks
+    )
+
+
+@_needs("torch.nn:Module", *_HOOKS)
+def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    """The module's own, before and after its forward."""
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+# Patches
+
+register_device_module = _find("torch:_register_device_module")
+
+
+def _wrap(module: str, name: str, wrapper: Callable[[Any], Any]) -> None:
+    """Replaces a function by `wrapper(function)`. What torch no longer has needs no patch."""
+    if hasattr(owner := _find(module), name):
+        setattr(owner, name, wrapper(getattr(owner, name)))
+
+
+def wrap_jagged_attention(wrapper: Callable[[Any], Any]) -> None:
+    _wrap("torch.nested._internal.ops", "jagged_scaled_dot_product_attention", wrapper)
+
+
+def wrap_tensor_printer(wrapper: Callable[[Any], Any]) -> None:
+    _wrap("torch._tensor_str", "_tensor_str", wrapper)
+
+
+def add_foreach_device(device: str) -> None:
+    """Optimisers and gradient clipping then default to their multi-tensor forms there."""
+    for module in ("torch.utils._foreach_utils", "torch.optim.optimizer"):
+        _wrap(module, "_get_foreach_kernels_supported_devices", lambda f: lambda: [*f(), device])
+
+
+def multiplies_natively(dtype: torch.dtype) -> bool:
+    """Whether torch's CPU products have hardware for this half type."""
+    if dtype == torch.float16:
+        return probe("torch:ops.mkldnn._is_mkldnn_fp16_supported")
+    emulated = torch.backends.cpu.get_cpu_capability() == "AVX512" and not probe(
+        "torch.cpu:_is_avx512_bf16_supported"
+    )
+    return probe("torch:ops.mkldnn._is_mkldnn_bf16_supported") and not emulated

@@ -1,0 +1,31 @@
+"""Cuts the tests in two: a quick sample for `make test`, and the rest for `make test-long`.
+
+The sample has enough cases of each grid of parameters to use every value of every parameter. It
+leaves out the tests that are marked `long`, and gives property tests fewer examples.
+"""
+
+import collections
+import zlib
+
+
+def _values(item):
+    """The parameters' values in one case, by name and identity."""
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    return {("test", 0), *((name, id(value)) for name, value in parameters.items())}
+
+
+def _covering(cases):
+    cases = sorted(cases, key=lambda item: zlib.crc32(item.nodeid.encode()))
+    unseen = set().union(*map(_values, cases))
+    while unseen:
+        best = max(cases, key=lambda item: len(_values(item) & unseen))
+        unseen -= _values(best)
+        yield best
+
+
+def quick_sample(items):
+    grids = collections.defaultdict(list)
+    for item in items:
+        if not item.get_closest_marker("long"):
+            grids[item.function].append(item)
+    return {item for cases in grids.values() for item in _covering(cases)}
