@@ -6,6 +6,7 @@ from flash_ext._override import override_sdpa
 from flash_ext.functional import scaled_dot_product_attention, varlen_attention
 from flash_ext.modules.attention import MultiheadAttention
 from flash_ext.modules.convert import convert
+from flash_ext.modules.decoder import TransformerDecoderLayer
 from flash_ext.modules.encoder import TransformerEncoderLayer
 
 __version__ = "0.1.0"
@@ -13,6 +14,7 @@ __version__ = "0.1.0"
 __all__ = [
     "FlashAttention",
     "MultiheadAttention",
+    "TransformerDecoderLayer",
     "TransformerEncoderLayer",
     "convert",
     "distributed",

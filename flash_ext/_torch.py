@@ -63,9 +63,9 @@ is_profiling = _find("torch._C:_autograd._profiler_enabled")
 is_any_autocast_enabled = _find("torch._C:_is_any_autocast_enabled")
 outside_transforms = _find("torch._C:_DisableFuncTorch")
 outside_dispatch_modes = _find("torch.utils._python_dispatch:_disable_current_modes")
-is_grad_wrapper = _find("torch._C:_functorch.is_gradtrackingtensor")
-is_transform_wrapper = _find("torch._C:_functorch.is_functorch_wrapped_tensor")
-unwrapped = _find("torch._C:_functorch.get_unwrapped")
+_is_grad_wrapper = _find("torch._C:_functorch.is_gradtrackingtensor")
+_is_transform_wrapper = _find("torch._C:_functorch.is_functorch_wrapped_tensor")
+_unwrapped = _find("torch._C:_functorch.get_unwrapped")
 is_all_true = _find("torch:_is_all_true")  # unlike `bool`, it works under vmap
 check = _find("torch:_check")
 FakeTensor = _find("torch._subclasses.fake_tensor:FakeTensor")
@@ -83,6 +83,15 @@ def is_recording_graph() -> bool:
     return bool(
         _active_mode(keys.FAKE) or _recording_mode(keys.PROXY) or _recording_mode(keys.FUNCTIONAL)
     )
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """Whether Python can read this tensor's values, and may decide by them."""
+    if is_recording_graph() or tensor.is_meta:
+        return False
+    while _is_grad_wrapper(tensor):
+        tensor = _unwrapped(tensor)
+    return not _is_transform_wrapper(tensor)
 
 
 # Autograd
@@ -184,6 +193,13 @@ def has_hooks(module: nn.Module) -> bool:
 def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     """The module's own, before and after its forward."""
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+replicate = _find("torch.nn:Module._replicate_for_data_parallel")
+
+
+def set_replicator(module: nn.Module, replicator: Callable[[], nn.Module]) -> None:
+    module.__dict__["_replicate_for_data_parallel"] = replicator
 
 
 # Patches

@@ -34,7 +34,8 @@ _TILED = [*_FLOATS, *_MATRICES]
 MODULES = {
     **dict.fromkeys(["elementwise", "reduce", "index"], (*_FLOATS, "int64")),
     **dict.fromkeys(
-        ["rows", "epilogue", "matvec", "attention_rows", "attention_cover"], tuple(_FLOATS)
+        ["rows", "epilogue", "matvec", "attention_rows", "attention_cover", "idle_runs"],
+        tuple(_FLOATS),
     ),
     **dict.fromkeys(["matmul", "attention_forward", "attention_backward"], tuple(_TILED)),
     **dict.fromkeys(["attention_forward_apart", "attention_backward_apart"], tuple(_TILED)),

@@ -137,6 +137,15 @@ Range TileClassifier::visible_keys(Range queries, Range keys) const {
   return visible.empty() ? Range{keys.begin, keys.begin} : visible;
 }
 
+Range TileClassifier::without_ends_left_out(Range panel) const {
+  if (left_out_ == 0) return panel;
+  Range kept;
+  for (Index i = panel.begin; i < panel.end; i += kCell) {
+    if (!(left_out_ >> (i - first_query_) / kCell & 1)) kept = kept.hull(panel.piece(i, kCell));
+  }
+  return kept;
+}
+
 // The tile of a strip spans from its first visible cell to its last.
 Tile TileClassifier::classify_strip(Range panel, Range strip) const {
   Tile tile{{}, strip, {}};
@@ -158,8 +167,8 @@ std::span<Tile> TileClassifier::cover(Range queries, Range keys, Tile* room) con
   const bool unmasked = std::ranges::none_of(masks_, &MaskSummary::Slice::cells);
   Tile* end = room;
   for (Index i = queries.begin; i < queries.end; i += kPanel) {
-    const Range panel = queries.piece(i, kPanel);
-    if (band_.seen_by_any(panel).clipped(keys).empty()) continue;
+    const Range panel = without_ends_left_out(queries.piece(i, kPanel));
+    if (panel.empty() || band_.seen_by_any(panel).clipped(keys).empty()) continue;
     if (unmasked && band_.seen_by_all(panel).clipped(keys) == keys) {
       *end++ = {panel, keys, {}};
       continue;

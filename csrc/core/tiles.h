@@ -69,6 +69,12 @@ class TileClassifier {
     return ceil_div(block.queries, kPanel) * ceil_div(block.keys, kCell);
   }
 
+  // Gives no tile to the queries of cell c, counted from `first_query`, where bit c is set.
+  void leave_out(Index first_query, std::uint64_t cells) {
+    first_query_ = first_query;
+    left_out_ = cells;
+  }
+
   // The part of `keys` outside which the masks hide all from these queries.
   Range visible_keys(Range queries, Range keys) const;
 
@@ -77,10 +83,13 @@ class TileClassifier {
   std::span<Tile> cover(Range queries, Range keys, Tile* room) const;
 
  private:
+  Range without_ends_left_out(Range panel) const;
   Tile classify_strip(Range panel, Range strip) const;
 
   const Band& band_;
   std::array<MaskSummary::Slice, kMasks> masks_;
+  Index first_query_ = 0;
+  std::uint64_t left_out_ = 0;
 };
 
 }  // namespace flash

@@ -3,6 +3,7 @@
 //   S = Q K^T    dP = dO V^T    dS = P * (dP - delta)    dV += P^T dO    dK += dS^T Q    dQ += dS K
 #pragma once
 
+#include "cpu/idle_rows.h"
 #include "cpu/key_offset.h"
 #include "cpu/softmax.h"
 #include "cpu/worker.h"
@@ -73,8 +74,9 @@ class Backward : public Worker<Products> {
         sink_weight_(block_.queries) {}
 
   void run(Index index) {
-    const BackwardTask& task = schedule_.task(index);
-    const TileClassifier classifier = schedule_.classifier(task);
+    BackwardTask task = schedule_.task(index);
+    TileClassifier classifier = schedule_.classifier(task);
+    leave_out_idle_queries(task, classifier);
     const T scale = problem_.scale, gain = problem_.dropout.gain();
     const bool writes_all = key_sum_.writes_all(task);
     load_queries(task);
@@ -110,6 +112,23 @@ class Backward : public Worker<Products> {
   }
 
  private:
+  // Those at the task's ends are cut off, in whole panels at its start, and get their zeros here.
+  void leave_out_idle_queries(Task& task, TileClassifier& classifier) const {
+    const std::uint64_t idle = idle_cells<T>(problem_, gradients_, task);
+    if (idle == 0) return;
+    const Range all = task.queries;
+    classifier.leave_out(all.begin, idle);
+    const std::uint64_t busy = ~idle & ~std::uint64_t{0} >> (64 - ceil_div(all.size(), kCell));
+    const Index end = std::min<Index>(std::bit_width(busy) * kCell, all.size());
+    const Index begin = std::min<Index>(std::countr_zero(busy) * kCell / kPanel * kPanel, end);
+    task.queries = Range{begin, end}.shifted(all.begin);
+    const Matrix grad = gradients_.query.at(task.head);
+    for (Index i = all.begin; i < all.end; ++i) {
+      if (i < task.queries.begin || i >= task.queries.end)
+        std::memset(grad.block({i, i + 1}).data, 0, grad.cols * size_of(grad.dtype));
+    }
+  }
+
   // The tile's keys are these rows of the gradients' blocks.
   void add_tile(const Tile& tile, Range rows) {
     const Range queries = this->queries_of(tile), keys = this->keys_of(tile);
@@ -196,12 +215,8 @@ class Backward : public Worker<Products> {
       problem_.keeps_result() ? row_dots<T, Stored, T>(out_grad, out, delta_.data())
                               : row_dots<T, Stored, Stored>(out_grad, out, delta_.data());
     });
-    for (Index i = 0; i < out.rows; ++i) {
-      max_[i] = state.row<T>(i)[kStateMax * state.col_stride];
-      inverse_sum_[i] = state.row<T>(i)[kStateSum * state.col_stride];
-    }
-    for (Index i = out.rows; i % kLanes<T> != 0; ++i) max_[i] = inverse_sum_[i] = delta_[i] = 0;
-    invert_sums<T>(inverse_sum_.data(), out.rows, 1);
+    for (Index i = out.rows; i % kLanes<T> != 0; ++i) delta_[i] = 0;
+    load_state<T>(state, max_.data(), inverse_sum_.data(), 1);
   }
 
   // The logsumexp's derivative by a score is P, so its gradient comes off delta.

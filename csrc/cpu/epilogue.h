@@ -34,11 +34,12 @@ class EpilogueKernel {
   }
 
   template <class Stored, Activation kActivation, bool kBackward>
-  void row(Index i, Range cols) const {
+  void row(Index out_row, Range cols) const {
+    const Index i = job_.source_rows.empty() ? out_row : job_.source_rows[out_row];
     const auto row_of = [i](const Matrix& m) { return m ? m.row<Stored>(i) : nullptr; };
     const Stored *input = row_of(job_.input), *residual = row_of(job_.residual);
     const Stored* saved = row_of(job_.saved);
-    Stored* out = row_of(job_.out);
+    Stored* out = job_.out.row<Stored>(out_row);
     const std::uint32_t* column_keys = job_.draws_bits() ? columns_.from(0) : nullptr;
     const T gain = job_.dropout.gain();
     const std::int32_t threshold = bits_.threshold();

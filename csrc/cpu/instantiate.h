@@ -5,6 +5,7 @@
 #include "cpu/epilogue.h"
 #include "cpu/forward.h"
 #include "cpu/linear.h"
+#include "cpu/weights.h"
 #ifdef FLASH_MULTIPLIES_PAIRS
 #include "cpu/matmul/pair_products.h"
 #endif
@@ -57,6 +58,15 @@ void run_backward(const Problem& problem, const Gradients& gradients, const Thre
   });
 }
 
+void run_weights(const Problem& problem, const Operand& result, const Threads& threads) {
+  with_products(problem, [&]<class Products>() { weights<Products>(problem, result, threads); });
+}
+
+void run_row_search(const RowSearch& job, const Threads& threads) {
+  (job.grad.dtype == DType::kFloat64 ? find_idle_rows<double> : find_idle_rows<float>)(job,
+                                                                                       threads);
+}
+
 void run_epilogue(const Epilogue& job, const Threads& threads) {
   (job.out.dtype == DType::kFloat64 ? epilogue<double> : epilogue<float>)(job, threads);
 }
@@ -69,7 +79,8 @@ double run_multiply_adds(double operations, DType dtype) {
   return (dtype == DType::kFloat64 ? multiply_adds<double> : multiply_adds<float>)(operations);
 }
 
-constexpr Kernels kKernels{run_forward, run_backward, run_epilogue, run_matmul, run_multiply_adds};
+constexpr Kernels kKernels{run_forward,  run_backward, run_weights,      run_row_search,
+                           run_epilogue, run_matmul,   run_multiply_adds};
 
 }  // namespace
 }  // namespace flash::cpu

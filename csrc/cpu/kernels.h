@@ -14,6 +14,8 @@ namespace flash::cpu {
 struct Kernels {
   void (*forward)(const Problem&, const Threads&);
   void (*backward)(const Problem&, const Gradients&, const Threads&);
+  void (*weights)(const Problem&, const Operand& result, const Threads&);
+  void (*find_idle_rows)(const RowSearch&, const Threads&);
   void (*epilogue)(const Epilogue&, const Threads&);
   void (*matmul)(const Matmul&, const Epilogue&, const Threads&);
   // Runs at least this many floating-point operations as bare multiply-adds in registers, on the
@@ -35,6 +37,7 @@ struct Counters {
   std::atomic<Index> workers{0};       // threads that were given attention tasks
   std::atomic<Index> paired_calls{0};  // attention passes that multiplied bfloat16 in pairs
   std::atomic<Index> products{0};      // linear layers' products that ran on our kernel
+  std::atomic<Index> idle_rows{0};     // rows that linear layers' backwards left out
 };
 Counters& counters();
 

@@ -33,8 +33,10 @@ void multiply_in_blocks(const Matmul& job, const Epilogue& then, const Threads& 
 template <class T>
 void matmul(const Matmul& job, const Epilogue& then, const Threads& threads) {
   Arena arena;
-  if (job.has_few_rows()) return multiply_in_blocks<T, FewRowsProduct<T>>(job, then, threads);
-  multiply_in_blocks<T, BlockedProduct<T>>(job, then, threads);
+  if (!job.has_few_rows()) return multiply_in_blocks<T, BlockedProduct<T>>(job, then, threads);
+  if (job.right.row_stride == 1)
+    return multiply_in_blocks<T, FewRowsAlongSum<T>>(job, then, threads);
+  multiply_in_blocks<T, FewRowsAcrossSum<T>>(job, then, threads);
 }
 
 }  // namespace

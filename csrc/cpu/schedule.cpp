@@ -9,7 +9,8 @@
 namespace flash::cpu {
 namespace {
 
-// Larger blocks gain nothing, and their scratch would grow with the square of the length.
+// Larger blocks gain nothing, and their scratch would grow with the square of the length. Their
+// cells must also fit the 64 bits of `TileClassifier::leave_out`.
 constexpr Index kLargestBlock = 1024;
 // Several tasks per worker even out the load.
 constexpr Index kTasksPerWorker = 8;

@@ -64,6 +64,26 @@ class ForwardSchedule : public Schedule {
   std::vector<std::atomic<Index>> finished_;
 };
 
+// A task is a block of queries, for all the consecutive heads that share their weights.
+class WeightsSchedule : public Schedule {
+ public:
+  WeightsSchedule(const Problem& problem, const Operand& weights, const Threads& threads)
+      : Schedule(problem, threads, problem.block.keys),
+        members_(weights.run_of_heads(problem.heads)) {
+    workers_ = static_cast<int>(std::min<Index>(tasks(), workers_));
+  }
+
+  Index members() const { return members_; }
+  Index tasks() const { return Schedule::tasks() / members_; }
+  Task task(Index index, Index member) const {
+    const Index blocks = std::ssize(blocks_);
+    return task_of(blocks_[index % blocks], index / blocks * members_ + member);
+  }
+
+ private:
+  Index members_;
+};
+
 // The tasks that share keys form a chain, which sums the key and value gradients.
 struct BackwardTask : Task {
   Index chain = 0, link = 0;

@@ -135,8 +135,8 @@ class Worker {
 
 // Runs all tasks of a schedule, on one `Pass(arguments...)` per worker. Returns whether their
 // results are finite.
-template <class Pass, class... Arguments>
-bool run_tasks(const Schedule& schedule, const Threads& threads, Arguments&... arguments) {
+template <class Pass, class Tasks, class... Arguments>
+bool run_tasks(const Tasks& schedule, const Threads& threads, Arguments&... arguments) {
   std::vector<Pass> passes;
   passes.reserve(schedule.workers());
   for (int w = 0; w < schedule.workers(); ++w) passes.emplace_back(arguments...);

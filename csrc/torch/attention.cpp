@@ -72,4 +72,22 @@ void attention_backward(Frame& frame) {
   for (const auto& grad : bias_grads) frame.give_if_any(grad, problem.dtype());
 }
 
+void attention_weights(Frame& frame) {
+  const TorchTensor given_state = frame.tensor();
+  const bool averages = frame.flag();
+  const ProblemFields given{frame};
+  Call call(given);
+  Problem& problem = call.problem;
+  const Tensor state(given_state, "state");
+  state.expect(call.shape_with(std::max(state.size(-1), kStateResult)), call.compute());
+  problem.state = state.operand(call.leading);
+  require(!averages || !call.leading.empty(), "there are no heads to average");
+  Shape shape = call.shape_with(problem.keys());
+  if (averages) shape[shape.size() - 3] = std::min<Index>(call.leading.back(), 1);
+  const Tensor weights = Tensor::empty(shape, call.compute());
+  if (weights.numel() > 0)
+    backend::attention_weights(problem, weights, weights.operand(call.leading));
+  frame.give(weights);
+}
+
 }  // namespace flash::binding

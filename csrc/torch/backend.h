@@ -2,8 +2,8 @@
 // Each extension links these bindings with one back end: torch/cpu or torch/vulkan.
 #pragma once
 
-#include "core/linear.h"
 #include "torch/call.h"
+#include "torch/linear.h"
 
 namespace flash::binding {
 
@@ -11,8 +11,11 @@ namespace flash::binding {
 struct Factor {
   const Tensor& owner;
   Matrix matrix;
+  // Optional, on Vulkan: which runs of the owner's rows are zero. See vulkan::find_idle_runs.
+  const char* idle_runs = nullptr;
+  bool is_transposed = false;
 
-  Factor transposed() const { return {owner, matrix.transposed()}; }
+  Factor transposed() const { return {owner, matrix.transposed(), idle_runs, !is_transposed}; }
 };
 
 namespace backend {
@@ -26,10 +29,13 @@ void zero(const Tensor& dense);
 void attention_forward(const Problem& problem);
 // `bias_grads` are the tensors behind `gradients.biases`.
 void attention_backward(const Call& call, const Gradients& gradients, const Biases& bias_grads);
+// The heads that share a slice of `weights` are averaged. It is in the compute type.
+void attention_weights(const Problem& problem, const Tensor& result, const Operand& weights);
 // out = left * right + bias, and then the epilogue. `out` is not empty.
 void multiply(Factor left, Factor right, const std::optional<Tensor>& bias, Factor out,
               const Epilogue& then);
 void epilogue(const Epilogue& job);
+LinearBackward::Results linear_backward(LinearBackward call);
 
 }  // namespace backend
 }  // namespace flash::binding

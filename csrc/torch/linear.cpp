@@ -1,4 +1,6 @@
 // The linear operators. flash_ext/_ops/linear_operators.py defines their schemas.
+#include "torch/linear.h"
+
 #include <torch/csrc/stable/ops.h>
 
 #include "torch/backend.h"
@@ -34,11 +36,6 @@ struct Options {
     return job;
   }
 };
-
-Shape with_width(Shape shape, Index width) {
-  shape.back() = width;
-  return shape;
-}
 
 void require_rows(const Tensor& tensor) {
   require(tensor.is_floating() && tensor.rank() > 0, tensor.name(),
@@ -87,7 +84,7 @@ void linear_backward(Frame& frame) {
   const Options options{frame};
   const std::array wanted{frame.flag(), frame.flag(), frame.flag()};
 
-  Tensor grad = *dense(given[0], "out_grad");
+  const Tensor grad = *dense(given[0], "out_grad");
   const auto input = dense(given[1], "input"), weight = optional_tensor(given[2], "weight");
   const auto saved = dense(given[3], "saved");
   const DType dtype = grad.dtype();
@@ -99,28 +96,52 @@ void linear_backward(Frame& frame) {
   if (input) input->expect(with_width(grad.shape(), input->size(-1)), dtype);
   if (saved) saved->expect(grad.shape(), dtype);
 
-  if (!job.is_identity() || !weight) {
-    const Tensor product_grad = Tensor::empty(grad.shape(), dtype);
-    job.backward = true;
-    job.input = grad.flattened();
-    job.out = product_grad.flattened();
-    if (saved) job.saved = saved->flattened();
-    if (grad.numel() > 0) backend::epilogue(job);
-    grad = product_grad;
-  }
+  job.backward = true;
+  if (saved) job.saved = saved->flattened();
+  for (const auto& result : backend::linear_backward({grad, input, weight, job, wanted}))
+    frame.give_if_any(result, dtype);
+}
 
-  const auto result = [&](int which) -> std::optional<Tensor> {
-    if (!wanted[which]) return std::nullopt;
-    if (which == 2) return grad.view_as(grad.flattened()).sum_rows();
-    if (which == 0 && !weight) return grad;
-    const Tensor out = Tensor::empty(which == 0 ? with_width(grad.shape(), weight->size(-1))
-                                                : Shape{grad.size(-1), input->size(-1)},
-                                     dtype);
-    if (which == 0) multiply(rows_of(grad), {*weight, weight->matrix()}, {}, out);
-    if (which == 1) multiply(rows_of(grad).transposed(), rows_of(*input), {}, out);
-    return out;
-  };
-  for (const auto& gradient : {result(0), result(1), result(2)}) frame.give_if_any(gradient, dtype);
+double LinearBackward::work_per_row() const {
+  const Index widths =
+      (wanted[0] && weight ? weight->size(-1) : 0) + (wanted[1] ? input->size(-1) : 0);
+  return 1.0 * widths * grad.size(-1);
+}
+
+std::array<Matrix, 2> LinearBackward::factors() const {
+  return {wanted[1] ? input->flattened() : Matrix{},
+          epilogue.activation == Activation::kGelu ? epilogue.saved : Matrix{}};
+}
+
+LinearBackward::Results LinearBackward::run(const char* idle_runs) const {
+  const DType dtype = grad.dtype();
+  Tensor rows = grad;  // of the product's gradient
+  if (!epilogue.is_identity() || !weight) {
+    const Index count = std::ssize(epilogue.source_rows);
+    rows = Tensor::empty(count ? Shape{count, grad.size(-1)} : grad.shape(), dtype);
+    Epilogue job = epilogue;
+    job.input = grad.flattened();
+    job.out = rows.flattened();
+    if (rows.numel() > 0) backend::epilogue(job);
+  }
+  const Factor factor{rows, rows.flattened(), idle_runs};
+  Results results;
+  if (wanted[0] && !weight) results[0] = rows;
+  if (wanted[0] && weight) {
+    results[0] = Tensor::empty(with_width(rows.shape(), weight->size(-1)), dtype);
+    multiply(factor, {*weight, weight->matrix()}, {}, *results[0]);
+  }
+  // The weight's gradient lies as the weight does, which saves autograd a copy.
+  if (wanted[1] && weight && weight->stride(-2) == 1 && weight->stride(-1) > 1) {
+    const Tensor transposed = Tensor::empty({input->size(-1), rows.size(-1)}, dtype);
+    multiply(rows_of(*input).transposed(), factor, {}, transposed);
+    results[1] = transposed.view_as(transposed.flattened().transposed());
+  } else if (wanted[1]) {
+    results[1] = Tensor::empty({rows.size(-1), input->size(-1)}, dtype);
+    multiply(factor.transposed(), rows_of(*input), {}, *results[1]);
+  }
+  if (wanted[2]) results[2] = rows.view_as(rows.flattened()).sum_rows();
+  return results;
 }
 
 }  // namespace flash::binding

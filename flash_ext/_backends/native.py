@@ -1,10 +1,13 @@
 """Loads the native extension, which registers the CPU kernels of our operators."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor  # importing torch also loads the libraries that the extension links to
+from torch import Tensor, strided  # torch also loads the libraries that the extension links to
+from torch.compiler import is_exporting
+from torch.jit import is_tracing
+from torch.overrides import has_torch_function
 
 from flash_ext._backends import tuning
 from flash_ext._problem import BackwardInputs, Problem
@@ -23,12 +26,21 @@ def add_extension(extension: Any) -> None:
     extensions.append(extension)
 
 
-def serves(tensors: Iterable[Tensor | None]) -> bool:
-    """Whether our kernels take these. Wrapper subclasses know only torch's own operators."""
+def serves(tensors: Sequence[Tensor | None]) -> bool:
+    """Whether our native kernels take these.
+
+    Tensor subclasses, modes, tracers and the tools behind an export know only torch's operators.
+    """
+    if has_torch_function(tensors) or is_exporting() or is_tracing():
+        return False
     for tensor in tensors:
         if tensor is None:
             continue
-        if tensor.is_nested or hasattr(tensor, "__tensor_flatten__"):
+        if (
+            tensor.is_nested
+            or tensor.layout is not strided
+            or hasattr(tensor, "__tensor_flatten__")
+        ):
             return False
         if load_error is not None if tensor.is_cpu else tensor.device.type != "vulkan":
             return False

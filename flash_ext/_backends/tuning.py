@@ -1,12 +1,27 @@
-"""The choices that the CPU's extension is given as it loads."""
+"""The choices that rest on measurements: the instruction set, and whose product is the faster."""
 
+import math
 import os
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from flash_ext import _torch
 from flash_ext.errors import ArgumentError
+
+_own_product: dict[torch.dtype, str] = {}
+"""When the CPU's linear layers run on our product, as a member of the extension's `OwnProduct`."""
+
+# The multiply-adds from which a product repays the Python around our operator, without and with a
+# backward. Where the product is torch's, only the backward gains, by leaving out idle rows.
+_LEAST_WORK = {
+    "always": (2**14, 2**16),
+    "unless_thin": (2**19, 2**25),
+    "for_few_rows": (2**16, 2**27),
+    "never": (math.inf, 2**27),
+}
+_FEW_ROWS = 16
 
 
 def choose_instruction_set(extension: Any) -> None:
@@ -21,11 +36,33 @@ def choose_instruction_set(extension: Any) -> None:
 def choose_products(extension: Any) -> None:
     """Puts linear layers on our matrix product wherever it was measured to beat torch's.
 
-    That is against MKL on AMD's cores, and in half types that the processor cannot multiply.
+    That is against MKL on AMD's cores, in half types that the processor cannot multiply, and in the
+    other half types for a few rows.
     """
     beats_mkl = extension.is_amd() and extension.selected_isa() != "baseline"
-    extension.use_own_product(
-        float32=beats_mkl and torch.backends.mkl.is_available(),
-        bfloat16=not _torch.multiplies_natively(torch.bfloat16),
-        float16=not _torch.multiplies_natively(torch.float16),
-    )
+    beats_mkl &= torch.backends.mkl.is_available()
+    _own_product[torch.float32] = "unless_thin" if beats_mkl else "never"
+    for dtype in (torch.bfloat16, torch.float16):
+        _own_product[dtype] = "for_few_rows" if _torch.multiplies_natively(dtype) else "always"
+    extension.use_own_product(*(getattr(extension.OwnProduct, w) for w in _own_product.values()))
+
+
+def linear_beats_torch(x: Tensor, weight: Tensor, autocast: torch.dtype | None) -> bool:
+    """Whether our linear operator is faster than `F.linear` here."""
+    when = _own_product.get(autocast or weight.dtype, "never") if weight.is_cpu else "never"
+    learns = torch.is_grad_enabled() and (weight.requires_grad or x.requires_grad)
+    least = _LEAST_WORK[when][learns]
+    if least == math.inf or x.is_nested or weight.dim() != 2:
+        return False
+    if torch.compiler.is_compiling():  # one graph serves all lengths
+        return (learns or when != "for_few_rows") and 256 * weight.numel() >= least
+    outputs, inputs = weight.shape
+    elements = x.numel()
+    if elements * outputs < least:
+        return False
+    few_rows = elements < _FEW_ROWS * inputs
+    if learns:
+        return when == "always" or min(outputs, inputs) >= _FEW_ROWS
+    if few_rows:
+        return autocast in (None, weight.dtype)  # autocast would keep its copy of the weight
+    return when == "always" or (when == "unless_thin" and min(outputs, inputs) >= _FEW_ROWS)

@@ -30,7 +30,7 @@ _FOR_BACKWARD = Problem._fields.index("for_backward")
 _NO_GRADIENTS = (None,) * (len(Problem._fields) - len(DIFFERENTIABLE))
 
 
-def _save(ctx: Any, problem: tuple[Any, ...], *others: Tensor | None) -> None:
+def save(ctx: Any, problem: tuple[Any, ...], *others: Tensor | None) -> None:
     tensors = list(_tensors_of(problem))
     for index in _COPIED:
         if tensors[index] is not None:
@@ -40,8 +40,8 @@ def _save(ctx: Any, problem: tuple[Any, ...], *others: Tensor | None) -> None:
     ctx.set_materialize_grads(False)
 
 
-def _restore(ctx: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-    """What `_save` was given."""
+def restore(ctx: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """What `save` was given."""
     saved, count = ctx.saved_tensors, len(TENSORS)
     return _in_order(saved[:count] + ctx.scalars), saved[count:]
 
@@ -58,19 +58,19 @@ class FlashAttention(torch.autograd.Function):
 
         Returns the result, the logsumexp if `lse_wanted`, and the backward's state.
         """
-        return attention.call(_with_seed(Problem(*fields)))
+        return attention.call(with_seed(Problem(*fields)))
 
     @staticmethod
     def forward(ctx: Any, *fields: Any) -> tuple[Tensor, Tensor, Tensor]:
         problem = (*fields[:_FOR_BACKWARD], True, *fields[_FOR_BACKWARD + 1 :])
         out, lse, state = attention.run(problem)
-        _save(ctx, problem, out, state)
+        save(ctx, problem, out, state)
         ctx.mark_non_differentiable(state)
         return out, lse, state
 
     @staticmethod
     def backward(ctx: Any, *result_grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        problem, (out, state) = _restore(ctx)
+        problem, (out, state) = restore(ctx)
         out_grad, lse_grad, _ = result_grads
         if lse_grad is not None and not Problem(*problem).lse_wanted:
             lse_grad = None  # of an empty tensor
@@ -91,12 +91,12 @@ class FlashAttentionBackward(torch.autograd.Function):
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
         inputs, problem = split_backward(arguments)
         ctx.computed = inputs.gradient_names
-        _save(ctx, problem, inputs.out_grad, inputs.lse_grad)
+        save(ctx, problem, inputs.out_grad, inputs.lse_grad)
         return attention_backward.run(arguments)
 
     @staticmethod
     def backward(ctx: Any, *result_grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        problem, (out_grad, lse_grad) = _restore(ctx)
+        problem, (out_grad, lse_grad) = restore(ctx)
         cotangents = {
             name: cotangent
             for name, cotangent in zip(DIFFERENTIABLE, result_grads, strict=True)
@@ -120,7 +120,7 @@ attention.differentiate(FlashAttention, higher_derivatives.forward)
 attention_backward.differentiate(FlashAttentionBackward, higher_derivatives.backward)
 
 
-def _with_seed(problem: Problem) -> Problem:
+def with_seed(problem: Problem) -> Problem:
     if problem.dropout_p > 0 and problem.seed is None:
         return problem._replace(seed=dropout_bits.draw_seed())
     return problem
@@ -130,4 +130,4 @@ def attend(problem: Problem) -> tuple[Tensor, Tensor]:
     """The result and the `(..., L, 1)` logsumexp of a problem that has been checked."""
     if problem.query.is_cuda and (out := cuda.fused_attention(problem)) is not None:
         return out, out.new_empty(0)
-    return attention.call(_with_seed(problem))[:2]
+    return attention.call(with_seed(problem))[:2]

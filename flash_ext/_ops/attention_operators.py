@@ -32,7 +32,7 @@ _SCHEMA_TYPES = {
 }
 
 
-def _schema_of(fields: Any) -> str:
+def schema_of(fields: Any) -> str:
     defaults = {name: f"={value}" for name, value in fields._field_defaults.items()}
     return ", ".join(
         f"{_SCHEMA_TYPES[kind]} {name}{defaults.get(name, '')}"
@@ -81,14 +81,14 @@ def portable_backward(*arguments: Any) -> tuple[Tensor, ...]:
 
 
 attention = Operator(
-    f"attention({_schema_of(Problem)}) -> (Tensor, Tensor, Tensor)",
+    f"attention({schema_of(Problem)}) -> (Tensor, Tensor, Tensor)",
     portable_forward,
     _empty_results,
 )
 """Returns the result, the `(..., L, 1)` logsumexp, and the state that the backward needs."""
 
 attention_backward = Operator(
-    f"attention_backward({_schema_of(BackwardInputs)}, {_schema_of(Problem)})"
+    f"attention_backward({schema_of(BackwardInputs)}, {schema_of(Problem)})"
     f" -> ({', '.join('Tensor' for _ in DIFFERENTIABLE)})",
     portable_backward,
     _empty_gradients,

@@ -47,10 +47,13 @@ class Operator:
         fake: Gives the results' shapes and strides.
     """
 
-    def __init__(self, schema: str, portable: Callable[..., Any], fake: Callable[..., Any]) -> None:
+    def __init__(
+        self, schema: str, portable: Callable[..., Any] | None, fake: Callable[..., Any]
+    ) -> None:
         self.name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
         self.overload = getattr(torch.ops.flash_ext, self.name).default
-        library.impl(self.overload, portable, "CompositeExplicitAutograd")
+        if portable is not None:
+            library.impl(self.overload, portable, "CompositeExplicitAutograd")
         torch.library.register_fake(self.overload, fake, lib=library)
         arguments = _torch.schema_arguments(self.overload)
         self._defaults = tuple(argument.default_value for argument in arguments)
@@ -106,7 +109,7 @@ class Operator:
         if not _torch_sees_operators():
             for extension in native.extensions:
                 if (results := extension.call(self.name, arguments)) is not None:
-                    return results
+                    return results if len(results) > 1 else results[0]
         with _torch.below_autograd():
             return self.overload(*arguments)
 

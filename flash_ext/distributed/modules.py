@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor, nn
 from torch import distributed as dist
 
@@ -12,15 +11,10 @@ from flash_ext.distributed import functional
 from flash_ext.distributed.sharding import Layout, check_layout
 from flash_ext.errors import ArgumentError
 from flash_ext.modules.attention import MultiheadAttention, describe
+from flash_ext.modules.masking import is_causal
 from flash_ext.modules.shard_dropout import ShardDropout
-from flash_ext.modules.unfused import additive
 
 Model = TypeVar("Model", bound=nn.Module)
-
-
-def _is_causal(mask: Tensor) -> bool:
-    bias = additive(mask, torch.float32)
-    return torch.equal(bias, torch.full_like(bias, -torch.inf).triu(1))
 
 
 @dataclass(frozen=True)
@@ -51,7 +45,9 @@ class _AcrossRanks:
                 raise ArgumentError(
                     "a sequence-parallel module needs need_weights=False and dense tensors"
                 )
-            if attn_mask is not None and not (causal and _is_causal(attn_mask)):
+            if attn_mask is not None and not (
+                causal and is_causal(attn_mask.detach(), q.shape[-2])
+            ):
                 raise ArgumentError(
                     "a sequence-parallel module takes is_causal and key padding, "
                     "but no attn_mask other than the causal one"

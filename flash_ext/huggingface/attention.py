@@ -10,14 +10,14 @@ from torch import Tensor, nn
 from flash_ext import _torch
 from flash_ext._arguments import calls, options
 from flash_ext.errors import ArgumentError
-from flash_ext.huggingface import rules
 from flash_ext.huggingface.lazy_mask import LazyMask
 from flash_ext.huggingface.rules import Rule
 
 NAME = "tiled"  # transformers treats a name with "flash" or "sdpa" in it specially
 
 # Arguments by which a model asks for something that we do not do.
-_REFUSED = ("output_attentions", "head_mask", "indices", "block_indices", "block_table")
+SPARSE = ("indices", "block_indices")
+_REFUSED = ("output_attentions", "head_mask", "block_table", *SPARSE)
 
 
 def attend(
@@ -79,7 +79,7 @@ def attend(
     elif not masks:
         out, _ = calls.packed([_end_to_end(tensor) for tensor in operands], offsets, True, fields)
         out = _as_batch(out, query)
-    elif position_bias is None and masks[0].shape[1:3] == (1, 1) and rules.readable(offsets[0]):
+    elif position_bias is None and masks[0].shape[1:3] == (1, 1) and _torch.is_readable(offsets[0]):
         out = _one_by_one(dense, operands, masks[0], *offsets)
     else:
         together = _sequence_of(query, offsets[0]).mT == _sequence_of(key, offsets[1])
@@ -109,7 +109,7 @@ def _offsets(
     cuts = set(rule.starts)
     if given:
         of_q, of_k = given[0], given[-1]
-        if not (rules.readable(of_q) and rules.readable(of_k)):
+        if not (_torch.is_readable(of_q) and _torch.is_readable(of_k)):
             return of_q, of_k
         # Padding may follow the last sequence, unless these may be another text's offsets.
         exact = getattr(config, "is_encoder_decoder", False)

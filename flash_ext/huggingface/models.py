@@ -1,8 +1,9 @@
-"""Looks over each model that is given our attention, for what one attention call cannot tell."""
+"""Gives models our attention, and looks each over for what one attention call cannot tell."""
 
 import functools
 import inspect
 import re
+import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 from torch import nn
 
 from flash_ext import _torch
+from flash_ext.huggingface import attention, lazy_mask
 from flash_ext.huggingface.attention import NAME
 
 # transformers passes a forward's keywords to every attention. These describe the text alone.
@@ -18,8 +20,50 @@ _TEXT_KEYWORDS = ("cu_seq_lens_q", "cu_seq_lens_k", "is_causal", "sliding_window
 _CROSS_ATTENTION = re.compile(r"cross_?att|encoder_(decoder_)?att|EncDecAtt", re.IGNORECASE)
 
 
+def register() -> None:
+    """Makes `attn_implementation="tiled"` available to every model. Needs transformers 5."""
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    AttentionInterface.register(NAME, attention.attend)
+    AttentionMaskInterface.register(NAME, lazy_mask.create)
+    _watch()
+
+
+class Registration:
+    """Kept on a model, so that unpickling it in a new process registers our attention."""
+
+    def __init__(self) -> None:
+        register()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Registration, ()
+
+
+def switch_to_ours(module: nn.Module) -> list[nn.Module]:
+    """Switches the outermost models in `module` that can take our attention, and returns them."""
+    library: Any = sys.modules.get("transformers.modeling_utils")
+    if library is None or not sys.modules["transformers"].__version__.startswith("5."):
+        return []
+    if isinstance(module, library.PreTrainedModel) and _can_switch(module):
+        register()
+        module.set_attn_implementation(NAME)
+        return [module] * _is_ours(module)
+    return [model for child in module.children() for model in switch_to_ours(child)]
+
+
+def _can_switch(model: Any) -> bool:
+    """A model that is to return its weights, or that has other kernels already, stays as it is."""
+    config = model.config
+    if config._attn_implementation not in (None, "eager", "sdpa") or config.output_attentions:
+        return False
+    methods = [m for kind in set(map(type, model.modules())) for m in _interface_callers(kind)]
+    keywords = {n for m in methods for c in m.__code__.co_consts if type(c) is tuple for n in c}
+    keywords.update(c for m in methods for c in m.__code__.co_consts if type(c) is str)
+    return bool(methods) and keywords.isdisjoint(attention.SPARSE)
+
+
 @functools.cache
-def watch() -> None:
+def _watch() -> None:
     """Has `_prepare` run whenever a model is built or switched. transformers has no hook for it."""
     from transformers import PreTrainedModel
 
@@ -56,7 +100,8 @@ def _is_part(model: nn.Module) -> bool:
 
 
 def _prepare(model: Any) -> None:
-    attentions = {path: m for path, m in model.named_modules() if _calls_interface(m.__class__)}
+    model._tiled_registration = Registration()
+    attentions = {path: m for path, m in model.named_modules() if _interface_callers(m.__class__)}
     text = _text_self_attention(model, attentions)
     for module in set(attentions.values()) - text:
         if _drop_text_keywords not in _torch.forward_hooks(module):
@@ -73,15 +118,16 @@ def _prepare(model: Any) -> None:
 
 
 @functools.cache
-def _calls_interface(kind: Any) -> bool:
-    """Whether a method of this class looks its attention function up in transformers' table."""
+def _interface_callers(kind: Any) -> list[Any]:
+    """The methods of this class that look their attention function up in transformers' table."""
     members = (member for base in kind.__mro__ for member in vars(base).values())
     methods = (inspect.unwrap(member) for member in members if inspect.isfunction(member))
-    return any(
-        "ALL_ATTENTION_FUNCTIONS" in method.__code__.co_names
+    return [
+        method
         for method in methods
         if method.__module__ != "transformers.modeling_utils"
-    )
+        and "ALL_ATTENTION_FUNCTIONS" in method.__code__.co_names
+    ]
 
 
 def _text_self_attention(model: Any, attentions: dict[str, nn.Module]) -> set[nn.Module]:

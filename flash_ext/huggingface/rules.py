@@ -23,15 +23,6 @@ class Rule(NamedTuple):
     starts: tuple[int, ...] = ()  # of packed sequences, counted along the batch's rows end to end
 
 
-def readable(tensor: Tensor) -> bool:
-    """Whether Python can read this tensor's values."""
-    if _torch.is_recording_graph() or tensor.is_meta:
-        return False
-    while _torch.is_grad_wrapper(tensor):
-        tensor = _torch.unwrapped(tensor)
-    return not _torch.is_transform_wrapper(tensor)
-
-
 def read(arguments: dict[str, Any]) -> Rule:
     """The rule for the arguments of a mask interface. Unknown patterns get a boolean mask."""
     from transformers import masking_utils as masks
@@ -62,7 +53,7 @@ def read(arguments: dict[str, Any]) -> Rule:
     padding = masks.prepare_padding_mask(arguments.get("attention_mask"), length, first)
     if padding is not None:
         padding = padding[:, None, None, first : first + keys]
-        padding = None if readable(padding) and padding.all() else padding
+        padding = None if _torch.is_readable(padding) and padding.all() else padding
     starts = _starts(function, arguments) if separated else ()
     return Rule(padding, causal, window, keys, starts)
 
@@ -81,10 +72,10 @@ def _terms(function: Any) -> Iterator[tuple[str, dict[str, Any]]]:
         yield from _terms(captured["mask_function"])
     elif name == "packed_sequence_mask_function":
         ids = captured["packed_sequence_mask"]
-        in_runs = readable(ids) and (ids[:, 1:] >= ids[:, :-1]).all()
+        in_runs = _torch.is_readable(ids) and (ids[:, 1:] >= ids[:, :-1]).all()
         yield name if in_runs else "", captured
     elif name == "chunked_overlay":
-        yield name if readable(captured["left_padding"]) else "", captured
+        yield name if _torch.is_readable(captured["left_padding"]) else "", captured
     else:
         yield name, captured
 
@@ -102,7 +93,7 @@ def _keeps_nothing(function: Any) -> bool:
     if name != "blockwise_overlay":
         return False
     ids = captured["block_sequence_ids"]
-    return readable(ids) and bool((ids < 0).all())
+    return _torch.is_readable(ids) and bool((ids < 0).all())
 
 
 def _starts(function: Any, arguments: dict[str, Any]) -> tuple[int, ...]:

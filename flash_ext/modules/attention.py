@@ -1,11 +1,16 @@
 """`nn.MultiheadAttention` on our kernels."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from flash_ext import _torch
 from flash_ext._arguments import checks, nested
+from flash_ext._backends import native
 from flash_ext._ops.attention_function import attend
+from flash_ext._ops.attention_weights import attend_with_weights
 from flash_ext._ops.dispatch import needs_grad
 from flash_ext._ops.snapshots import is_plain
 from flash_ext._problem import UNBOUNDED, Problem
@@ -17,8 +22,8 @@ from flash_ext.modules import fusion, fx, masking, unfused
 class MultiheadAttention(nn.MultiheadAttention):
     """Torch's module, with its arguments and its `state_dict`, in linear memory.
 
-    Pass `need_weights=False`: the default has to build every weight, as torch does. `is_causal`
-    needs no mask. A query that sees no key attends to nothing, where torch can give NaN.
+    With `need_weights`, as by default, the weights that it returns take quadratic memory.
+    `is_causal` needs no mask. A query that sees no key attends to nothing, where torch gives NaN.
     """
 
     # Our own members start with _tiled_, so that those of a converted subclass cannot hide them.
@@ -47,10 +52,18 @@ class MultiheadAttention(nn.MultiheadAttention):
                 is_causal = not masking.attention_ignores_hint(self, query, key, value, attn_mask)
             query, key, value = own_inputs(self, query, key, value)
         out, weights = self._tiled_before_projection(
-            query, key, value, key_padding_mask, need_weights, attn_mask, is_causal
+            query,
+            key,
+            value,
+            key_padding_mask,
+            need_weights,
+            attn_mask,
+            is_causal,
+            None,
+            average_attn_weights,
         )
         if weights is not None:
-            weights = weights.mean(1) if average_attn_weights else weights
+            weights = weights.squeeze(1) if average_attn_weights else weights
             weights = weights if query.dim() == 3 else weights.squeeze(0)
         if not torch.jit.is_scripting():
             return fusion.apply(self.out_proj, out), weights
@@ -66,8 +79,9 @@ class MultiheadAttention(nn.MultiheadAttention):
         attn_mask: Tensor | None,
         is_causal: bool,
         offsets: list[Tensor] | None = None,
+        average: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
-        """The heads' results side by side, and their weights if asked for.
+        """The heads' results side by side, and with `need_weights` their weights or the mean.
 
         `offsets` are those of the queries and of the keys, if unbatched inputs hold many sequences.
         """
@@ -76,7 +90,7 @@ class MultiheadAttention(nn.MultiheadAttention):
             attn_mask, is_causal = _mask_or_hint(attn_mask, is_causal, trusted)
         if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript skips only this exact form)
             if not torch.jit.is_tracing():
-                attn_mask = _check(self, query, key, value, key_padding_mask, attn_mask)
+                attn_mask = check_inputs(self, query, key, value, key_padding_mask, attn_mask)
         batch = query.size(0 if self.batch_first else 1) if query.dim() == 3 else 1
         if attn_mask is not None and attn_mask.dim() == 3:
             attn_mask = attn_mask.unflatten(0, [batch, self.num_heads])
@@ -90,7 +104,7 @@ class MultiheadAttention(nn.MultiheadAttention):
         if self.bias_k is not None or self.add_zero_attn:
             k, v, masks = self._tiled_append_keys(k, v, masks)
 
-        out, weights = self._tiled_attend(q, k, v, masks, is_causal, need_weights, offsets)
+        out, weights = self._tiled_attend(q, k, v, masks, is_causal, need_weights, offsets, average)
         return self._tiled_merge_heads(out, query.dim() == 3), weights
 
     def _tiled_is_sharded(self) -> bool:
@@ -98,6 +112,10 @@ class MultiheadAttention(nn.MultiheadAttention):
         if not torch.jit.is_scripting():
             return self._tiled_across_ranks is not None
         return False
+
+    def _tiled_packs(self) -> bool:
+        """Whether it can take sequences that lie end to end."""
+        return self.bias_k is None and not self.add_zero_attn and not self._tiled_is_sharded()
 
     def _tiled_project(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
         """Query, key and value, each as `(..., H, D)`."""
@@ -155,6 +173,7 @@ class MultiheadAttention(nn.MultiheadAttention):
         causal: bool,
         need_weights: bool,
         offsets: list[Tensor] | None,
+        average: bool,
     ) -> tuple[Tensor, Tensor | None]:
         dropout_p = float(self.dropout) if self.training else 0.0
         if not torch.jit.is_scripting():
@@ -164,7 +183,17 @@ class MultiheadAttention(nn.MultiheadAttention):
             if offsets is not None or not (need_weights or unfused.exporting()):
                 problem = describe(q, k, v, masks, dropout_p, causal, offsets)
                 return attend(problem)[0], None
-        return unfused.attention(q, k, v, masks, dropout_p, causal, need_weights)
+            if (
+                need_weights
+                and is_plain(q)
+                and native.serves((q, k, v, *masks))
+                and not _torch.in_forward_mode()
+            ):
+                return attend_with_weights(
+                    describe(q, k, v, masks, dropout_p, causal, None), average
+                )
+        out, weights = unfused.attention(q, k, v, masks, dropout_p, causal, need_weights)
+        return out, weights.mean(1, keepdim=True) if average and weights is not None else weights
 
 
 def _mask_or_hint(mask: Tensor | None, causal: bool, trusted: bool) -> tuple[Tensor | None, bool]:
@@ -186,9 +215,7 @@ def _learns_projection(module: MultiheadAttention) -> bool:
     return needs_grad(separate if packed is None else [packed])
 
 
-def own_inputs(
-    module: MultiheadAttention, query: Tensor, key: Tensor, value: Tensor
-) -> list[Tensor]:
+def own_inputs(module: MultiheadAttention, *inputs: Tensor) -> list[Tensor]:
     """Copies of the inputs that torch's module copies, as `x += attention(x, x, x)[0]` needs.
 
     Torch puts the tokens first, and its projection then saves a contiguous copy.
@@ -200,10 +227,11 @@ def own_inputs(
         return x if (x.transpose(0, 1) if module.batch_first else x).is_contiguous() else x.clone()
 
     if not torch.is_grad_enabled() or not _learns_projection(module):
-        return [query, key, value]
-    q = own(query)
-    k = q if key is query else own(key)
-    return [q, k, k if value is key else own(value)]
+        return list(inputs)
+    copies: list[Tensor] = []
+    for index, x in enumerate(inputs):
+        copies.append(copies[-1] if index > 0 and x is inputs[index - 1] else own(x))
+    return copies
 
 
 def _blank_hidden(
@@ -258,11 +286,9 @@ def describe(
     )
 
 
-def packs(module: MultiheadAttention, *masks: Tensor | None) -> bool:
-    """Whether nested inputs can run as packed sequences. They carry their own lengths."""
+def refuse_masks(*masks: Tensor | None) -> None:
     if any(mask is not None for mask in masks):
         raise ArgumentError("nested tensors take no mask")
-    return module.bias_k is None and not module.add_zero_attn
 
 
 def _forward_nested(
@@ -280,7 +306,8 @@ def _forward_nested(
     k = q if key is query else nested.pack("key", key)
     v = k if value is key else nested.pack("value", value)
     nested.check_same_lengths(k, v)
-    if packs(module, key_padding_mask, attn_mask) and not need_weights:
+    refuse_masks(key_padding_mask, attn_mask)
+    if not need_weights and (module._tiled_packs() or module._tiled_is_sharded()):
         out, _ = module._tiled_before_projection(
             q.values, k.values, v.values, None, False, None, is_causal, [q.offsets, k.offsets]
         )
@@ -297,8 +324,8 @@ def _forward_nested(
     return q.nest((out if module.batch_first else out.transpose(0, 1))[is_query]), weights
 
 
-def _check(
-    module: MultiheadAttention,
+def check_inputs(
+    module: Any,
     query: Tensor,
     key: Tensor,
     value: Tensor,

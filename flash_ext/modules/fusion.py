@@ -15,6 +15,7 @@ from flash_ext._backends import native
 from flash_ext._backends.portable.linear import Activation
 from flash_ext._ops.linear_function import fused_linear
 from flash_ext._symbolic import surely_equal
+from flash_ext.modules.linear import LinearForward
 from flash_ext.modules.shard_dropout import ShardDropout
 
 # As they are at import, so that a class which is patched later is called again.
@@ -25,8 +26,11 @@ _FORWARDS = {
 
 def unhooked(module: nn.Module) -> bool:
     """Whether calling `module` runs its class's `forward`, and nothing else."""
-    patched = "forward" in module.__dict__ and not ShardDropout.is_only_patch(module.forward)
-    return not (patched or _torch.has_hooks(module))
+    if "forward" in module.__dict__ and not (
+        LinearForward.is_on(module) or ShardDropout.is_only_patch(module.forward)
+    ):
+        return False
+    return not _torch.has_hooks(module)
 
 
 def _is_stock(module: Any, kind: type[nn.Module]) -> bool:
@@ -45,13 +49,6 @@ def _fusable(activation: Any) -> int | None:
     return None
 
 
-def _operator_serves(*tensors: Tensor | None) -> bool:
-    """Tensor subclasses, modes and the tools behind an export know only torch's `linear`."""
-    if torch.overrides.has_torch_function(tensors) or torch.compiler.is_exporting():
-        return False
-    return not torch.jit.is_tracing() and native.serves(tensors)
-
-
 def linear(
     x: Tensor,
     weight: Tensor | None,
@@ -67,7 +64,7 @@ def linear(
     """
     if weight is not None and (dtype := autocast_dtype(x)):
         x, weight, bias = cast(x, dtype), cast(weight, dtype), cast(bias, dtype)
-    if not _operator_serves(x, weight, bias, residual):
+    if not native.serves((x, weight, bias, residual)):
         x = x if weight is None else F.linear(x, weight, bias)
         x = x if activation is None else activation(x)
     elif (kind := _fusable(activation)) is None:

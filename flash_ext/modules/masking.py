@@ -10,6 +10,8 @@ from flash_ext._backends.strides import without_repeats
 from flash_ext._ops.dispatch import needs_grad
 from flash_ext._symbolic import surely
 
+_ROWS_AT_ONCE = 256
+
 
 def _takes_inference_path(module: Any, attention: Any, x: Tensor) -> bool:
     """Whether torch would run its fused path, which follows the mask and ignores `is_causal`."""
@@ -60,3 +62,35 @@ def hidden_keys(
             by_mask = mask.all((1, 2)) if mask.dtype == torch.bool else mask.amax((1, 2)).isneginf()
             hidden = by_mask if hidden is None else hidden | by_mask
     return hidden
+
+
+def is_causal(mask: Tensor, length: int) -> bool:
+    """Whether this is known to be the causal mask over so many tokens, and nothing else."""
+    if mask.shape[-2:] != (length, length) or needs_grad([mask]) or not _torch.is_readable(mask):
+        return False
+    hidden = True if mask.dtype == torch.bool else -torch.inf
+    pieces = mask.cpu().split(_ROWS_AT_ONCE, -2)
+    return all(
+        torch.equal(rows, torch.full_like(rows, hidden).triu_(index * _ROWS_AT_ONCE + 1))
+        for index, rows in enumerate(pieces)
+    )
+
+
+def is_padding(mask: Tensor) -> Tensor:
+    """Where a key padding mask, boolean or additive, hides its token."""
+    return mask if mask.dtype == torch.bool else mask == float("-inf")
+
+
+def padded_rows(mask: Tensor, batch_first: bool) -> Tensor:
+    """The same, in a shape that broadcasts to the layer's input."""
+    padded = is_padding(mask)
+    return (padded if batch_first else padded.t()).unsqueeze(-1)
+
+
+def only_hides(mask: Tensor) -> bool:
+    """Whether a key padding mask is known to add nothing to the keys that it keeps."""
+    if mask.dtype == torch.bool:
+        return True
+    if needs_grad([mask]) or not _torch.is_readable(mask):
+        return False
+    return bool(((mask == 0) | is_padding(mask)).all())

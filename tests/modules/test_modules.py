@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import re
 
 import pytest
 import torch
@@ -21,6 +22,10 @@ pytestmark = [
 ]
 
 
+def named(value):
+    return re.sub(r" at 0x\w+", "", str(value))
+
+
 def blocked(*shape):
     mask = torch.rand(shape) > 0.6
     mask[..., 0] = False
@@ -31,7 +36,9 @@ def bias(*shape):
     return torch.randn(shape, dtype=torch.float64, requires_grad=True)
 
 
-@pytest.mark.parametrize("name", ["TransformerEncoderLayer", "MultiheadAttention"])
+@pytest.mark.parametrize(
+    "name", ["TransformerEncoderLayer", "TransformerDecoderLayer", "MultiheadAttention"]
+)
 def test_signatures_weights_and_checkpoints_are_torchs(name):
     def parameters(function):
         return [
@@ -39,7 +46,8 @@ def test_signatures_weights_and_checkpoints_are_torchs(name):
         ]
 
     kinds = getattr(flash_ext, name), getattr(nn, name)
-    assert parameters(kinds[0]) == parameters(kinds[1])
+    added = [("skip_padding", False, inspect.Parameter.KEYWORD_ONLY)] * name.endswith("Layer")
+    assert parameters(kinds[0]) == parameters(kinds[1]) + added
     assert parameters(kinds[0].forward) == parameters(kinds[1].forward)
     ours, theirs = twins(name, WIDTH, HEADS)
     assert isinstance(ours, kinds[1])
@@ -61,7 +69,7 @@ def test_signatures_weights_and_checkpoints_are_torchs(name):
         F.silu,
         nn.PReLU(dtype=torch.float64),
     ],
-    ids=str,
+    ids=named,
 )
 @pytest.mark.parametrize("with_bias", [False, True])
 def test_layer_constructor(device, norm_first, activation, with_bias):
@@ -101,7 +109,7 @@ def test_layer_inputs_and_masks(device, form, make_mask, per_head, make_padding,
         {"add_zero_attn": True, "add_bias_kv": True},
         {"bias": False},
     ],
-    ids=str,
+    ids=named,
 )
 @pytest.mark.parametrize(
     "weights", [{"need_weights": False}, {}, {"average_attn_weights": False}], ids=str
@@ -130,7 +138,7 @@ def test_cross_attention(device, options, weights, form, masks):
         "causal": causal,
         "causal and padding": causal | padding,
     }
-    with runs_kernel(weights.get("need_weights") is False):
+    with runs_kernel():
         assert_same(ours, theirs, *inputs, **given[masks], **weights, device=device)
 
 
@@ -165,7 +173,7 @@ def test_is_causal_is_only_a_hint(queries, need_weights, padded, mode, make_mask
 
 @pytest.mark.parametrize("padded", [False, True])
 @pytest.mark.parametrize("training", [False, True])
-@pytest.mark.parametrize("options", [{}, {"bias": False}, {"activation": F.silu}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"bias": False}, {"activation": F.silu}], ids=named)
 @pytest.mark.parametrize("hooked", [False, True])
 def test_the_layer_takes_the_hint_as_torchs_does(padded, training, options, hooked):
     pair = [layer.train(training) for layer in layers(**options)]

@@ -18,7 +18,7 @@ SIZES = st.integers(0, 40) | st.sampled_from([16, 64, 100, 257, 600])
 
 @pytest.fixture(params=[True, False], ids=["our product", "torch's product"])
 def own_product(request):
-    _C.use_own_product(request.param, request.param, request.param)
+    _C.use_own_product(*[_C.OwnProduct.always if request.param else _C.OwnProduct.never] * 3)
     yield request.param
     tuning.choose_products(_C)
 

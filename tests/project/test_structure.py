@@ -15,7 +15,7 @@ PACKAGE = ROOT / "flash_ext"
 TREES = {path.relative_to(PACKAGE): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
 LAYERS = [
     ["_torch", "errors", "_problem", "_C"],
-    ["_symbolic"],
+    ["_symbolic", "_patch"],
     ["_backends"],
     ["_ops"],
     ["_arguments"],
@@ -57,7 +57,7 @@ def test_one_module_knows_torchs_private_names():
     # The methods that subclasses of torch's layers override. TorchScript needs them spelled out.
     blocks = {"_sa_block", "_ff_block"}
     used = {node.attr for node in attributes if is_private(node.attr)}
-    assert used - ours - of_named_tuples - blocks == {"_C"}  # our own
+    assert used - ours - of_named_tuples - blocks == {"_C", "_attn_implementation"}  # not torch's
     for path, tree in TREES.items():
         torchs = [name for name in imported(tree) if name.startswith("torch.")]
         assert not any(is_private(part) for name in torchs for part in name.split(".")), path

@@ -19,7 +19,7 @@ def twins(name, *arguments, **options):
     return modules
 
 
-def layers(**options):
+def layers(name="TransformerEncoderLayer", **options):
     options = {
         "dropout": 0.0,
         "batch_first": True,
@@ -27,7 +27,11 @@ def layers(**options):
         "dtype": torch.float64,
         **options,
     }
-    return twins("TransformerEncoderLayer", WIDTH, HEADS, 24, **options)
+    return twins(name, WIDTH, HEADS, 24, **options)
+
+
+def decoders(**options):
+    return layers("TransformerDecoderLayer", **options)
 
 
 def tokens(*shape, dtype=torch.float64):

@@ -6,9 +6,11 @@
 namespace flash::cpu {
 namespace {
 
-// For a `Matmul` that `has_few_rows`. Its interface is that of BlockedProduct.
+// These two are for a `Matmul` that `has_few_rows`. Their interface is that of BlockedProduct.
+
+// The weights' consecutive elements lie along the sum, as in nn.Linear.
 template <class T>
-class FewRowsProduct {
+class FewRowsAlongSum {
   static constexpr Index kCols = 64;
 
  public:
@@ -16,7 +18,7 @@ class FewRowsProduct {
     return {job.out.rows, round_up(ceil_div(job.out.cols, 2 * workers), kCell), job.left.cols};
   }
 
-  FewRowsProduct(const Matmul& job, Extent block)
+  FewRowsAlongSum(const Matmul& job, Extent block)
       : job_(job),
         left_(block.rows, block.depth),
         tile_(kCols, block.rows),
@@ -46,6 +48,54 @@ class FewRowsProduct {
   const Matmul& job_;
   Lookahead lookahead_{1};
   RowBuffer<T> left_, tile_, sums_, bias_;
+};
+
+// They lie across the sum. A few of their rows at a time are read from end to end.
+template <class T>
+class FewRowsAcrossSum {
+  static constexpr Index kMostCols = 4096, kDepth = 16;
+
+ public:
+  static Extent choose_block(const Matmul& job, int workers) {
+    const Index cols = std::min(ceil_div(job.out.cols, workers), kMostCols);
+    return {job.out.rows, round_up(cols, kTileVectors * kLanes<T>), job.left.cols};
+  }
+
+  FewRowsAcrossSum(const Matmul& job, Extent block)
+      : job_(job),
+        left_(block.rows, block.depth),
+        edge_(kDepth, kLanes<T>),
+        sums_(block.rows, block.cols) {
+    copy_rows<T>(job.left, left_);
+  }
+
+  void run(Range rows, Range cols) {
+    sums_.clear(rows.size());
+    for (Index i = 0; job_.bias && i < rows.size(); ++i)
+      copy_rows<T>(job_.bias.block({0, 1}, cols), sums_.from(i));
+    const Index whole = cols.size() / kLanes<T> * kLanes<T>;
+    const Range all_depth{0, job_.left.cols};
+    for (Index d = 0; d < all_depth.end; d += kDepth) {
+      const Matrix weights = job_.right.block(all_depth.piece(d, kDepth), cols);
+      const Scalars<T> left = as_is(left_.from(0, d));
+      lookahead_.clear();
+      lookahead_.add(job_.right.block(all_depth.piece(d + weights.rows, kDepth), cols));
+      with_number_type<T>(weights.dtype, [&]<class Stored>() {
+        product<T>(left, Rows<Stored>{weights.row<Stored>(0), weights.row_stride},
+                   {rows.size(), whole, weights.rows}, add_to<T>(sums_), lookahead_);
+      });
+      if (whole == cols.size()) continue;
+      copy_rows<T>(weights.block({0, weights.rows}, {whole, cols.size()}), edge_);
+      product<T>(left, edge_, {rows.size(), kLanes<T>, weights.rows}, add_to(sums_.from(0, whole)),
+                 lookahead_);
+    }
+    write_rows<T>(job_.out.block(rows, cols), sums_, Uniform<T>{1});
+  }
+
+ private:
+  const Matmul& job_;
+  Lookahead lookahead_{job_.out.rows};
+  RowBuffer<T> left_, edge_, sums_;
 };
 
 }  // namespace

@@ -13,7 +13,14 @@
 namespace flash::binding {
 namespace {
 
-std::atomic<bool> own_product[4];  // by floating-point DType
+std::atomic<OwnProduct> own_product[4];  // by floating-point DType
+
+bool runs_on_own_product(const Matmul& job) {
+  const OwnProduct least = job.has_few_rows() ? OwnProduct::kForFewRows
+                           : job.is_large()   ? OwnProduct::kUnlessThin
+                                              : OwnProduct::kAlways;
+  return job.left.cols > 0 && own_product[int(job.out.dtype)] >= least;
+}
 
 // Torch's intra-op pool, which follows torch.set_num_threads.
 cpu::Threads torch_threads() {
@@ -26,9 +33,19 @@ cpu::Threads torch_threads() {
   return {static_cast<int>(torch::stable::get_num_threads()), run};
 }
 
+Tensor gather_rows(const Tensor& from, std::span<const Index> rows, const Shape& shape) {
+  const Tensor gathered = Tensor::empty(shape, from.dtype());
+  Epilogue copy;
+  copy.input = from.flattened();
+  copy.out = gathered.flattened();
+  copy.source_rows = rows;
+  backend::epilogue(copy);
+  return gathered;
+}
+
 }  // namespace
 
-void use_own_product(DType dtype, bool use) { own_product[int(dtype)] = use; }
+void use_own_product(DType dtype, OwnProduct when) { own_product[int(dtype)] = when; }
 
 bool backend::owns(const TorchTensor& tensor) { return tensor.is_cpu(); }
 
@@ -59,10 +76,14 @@ void backend::attention_backward(const Call& call, const Gradients& gradients, c
   cpu::kernels().backward(call.problem, gradients, torch_threads());
 }
 
+void backend::attention_weights(const Problem& problem, const Tensor&, const Operand& weights) {
+  cpu::kernels().weights(problem, weights, torch_threads());
+}
+
 void backend::multiply(Factor left, Factor right, const std::optional<Tensor>& bias, Factor out,
                        const Epilogue& then) {
   const Matmul job{left.matrix, right.matrix, bias ? bias->matrix() : Matrix{}, out.matrix};
-  if (own_product[int(job.out.dtype)] && (job.is_large() || job.has_few_rows())) {
+  if (runs_on_own_product(job)) {
     ++cpu::counters().products;
     return cpu::kernels().matmul(job, then, torch_threads());
   }
@@ -75,6 +96,33 @@ void backend::multiply(Factor left, Factor right, const std::optional<Tensor>& b
 }
 
 void backend::epilogue(const Epilogue& job) { cpu::kernels().epilogue(job, torch_threads()); }
+
+// Gathers the busy rows, and one idle row, whose gradient then serves all the others.
+LinearBackward::Results backend::linear_backward(LinearBackward call) {
+  constexpr double kCopy = 40;  // multiply-adds that take as long as copying an element
+  const Matrix grad = call.grad.flattened();
+  const double work = call.work_per_row(), copies = kCopy * (grad.cols + work / grad.cols);
+  if (grad.rows < 2 || !call.weight || !(work > copies / 4)) return call.run();
+  std::vector<char> is_idle(grad.rows);
+  cpu::kernels().find_idle_rows({grad, call.factors(), is_idle.data()}, torch_threads());
+  const Index idle = std::ranges::count(is_idle, true) - 1;
+  if (idle * work <= (grad.rows - idle) * copies) return call.run();
+
+  std::vector<Index> kept{std::ranges::find(is_idle, true) - is_idle.begin()}, places(grad.rows);
+  for (Index i = 0; i < grad.rows; ++i) {
+    if (is_idle[i]) continue;
+    places[i] = std::ssize(kept);
+    kept.push_back(i);
+  }
+  call.epilogue.source_rows = kept;
+  if (call.wanted[1])
+    call.input = gather_rows(*call.input, kept, {std::ssize(kept), call.input->size(-1)});
+  LinearBackward::Results results = call.run();
+  if (auto& rows = results[0])
+    rows = gather_rows(*rows, places, with_width(call.grad.shape(), rows->size(-1)));
+  cpu::counters().idle_rows += idle;
+  return results;
+}
 
 STABLE_TORCH_LIBRARY_IMPL(flash_ext, CPU, library) {
 #define FLASH_REGISTER(name, kernel) library.impl(name, boxed<kernel>);

@@ -15,14 +15,21 @@ PYBIND11_MODULE(_C, module) {
   module.def("select_isa", cpu::select_isa);
   module.def("selected_isa", cpu::selected_isa);
   module.def("is_amd", cpu::is_amd);
+  using binding::OwnProduct;
+  py::enum_<OwnProduct>(module, "OwnProduct")
+      .value("never", OwnProduct::kNever)
+      .value("for_few_rows", OwnProduct::kForFewRows)
+      .value("unless_thin", OwnProduct::kUnlessThin)
+      .value("always", OwnProduct::kAlways);
   module.def(
       "use_own_product",
-      [](bool float32, bool bfloat16, bool float16) {
+      [](OwnProduct float32, OwnProduct bfloat16, OwnProduct float16) {
         binding::use_own_product(DType::kFloat32, float32);
         binding::use_own_product(DType::kBFloat16, bfloat16);
         binding::use_own_product(DType::kFloat16, float16);
       },
       py::arg("float32"), py::arg("bfloat16"), py::arg("float16"));
+  module.def("idle_rows_left_out", [] { return cpu::counters().idle_rows.load(); });
   module.def("products_run", [] { return cpu::counters().products.load(); });
   module.def("paired_calls", [] { return cpu::counters().paired_calls.load(); });
   module.def("scores_computed", [] { return cpu::counters().scores.load(); });

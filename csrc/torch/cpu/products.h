@@ -4,7 +4,14 @@
 
 namespace flash::binding {
 
-// Whether linear layers of this floating-point type run on our matrix product, or on torch's.
-void use_own_product(DType dtype, bool use);
+// When linear layers run on our matrix product, and not on torch's.
+enum class OwnProduct {
+  kNever,
+  kForFewRows,
+  kUnlessThin,  // also where no side is short
+  kAlways,
+};
+
+void use_own_product(DType dtype, OwnProduct when);
 
 }  // namespace flash::binding

@@ -66,15 +66,33 @@ void backend::attention_backward(const Call& call, const Gradients& gradients,
   }
 }
 
+void backend::attention_weights(const Problem& problem, const Tensor& result,
+                                const Operand& weights) {
+  zero(result);
+  vulkan::attention_weights(runtime(), problem, weights);
+}
+
 void backend::multiply(Factor left, Factor right, const std::optional<Tensor>& bias, Factor out,
                        const Epilogue& then) {
   const Operand addend = bias ? Operand(bias->matrix()) : Operand();
-  vulkan::matmul(runtime(),
-                 {1, Operand(left.matrix), Operand(right.matrix), addend, Operand(out.matrix)},
-                 then);
+  vulkan::BatchedMatmul job{1, Operand(left.matrix), Operand(right.matrix), addend,
+                            Operand(out.matrix)};
+  job.idle_runs = left.idle_runs ? left.idle_runs : right.idle_runs;
+  job.runs_are_rows = left.idle_runs && !left.is_transposed;
+  vulkan::matmul(runtime(), job, then);
 }
 
 void backend::epilogue(const Epilogue& job) { vulkan::epilogue(runtime(), job); }
+
+// The host does not learn which rows are idle, since it would have to wait. The products skip them.
+LinearBackward::Results backend::linear_backward(LinearBackward call) {
+  constexpr double kLeastWork = 1 << 26;  // which repays one more dispatch
+  const Matrix grad = call.grad.flattened();
+  if (grad.rows < 128 || grad.rows * call.work_per_row() < kLeastWork) return call.run();
+  const vulkan::Temporary runs(runtime(), vulkan::idle_run_bytes(grad.rows));
+  vulkan::find_idle_runs(runtime(), {grad, call.factors(), runs.data()});
+  return call.run(runs.data());
+}
 
 STABLE_TORCH_LIBRARY_IMPL(flash_ext, Vulkan, library) {
 #define FLASH_REGISTER(name, kernel) library.impl(name, on_its_device<kernel>);

@@ -32,18 +32,25 @@ void set_lanes(gpu::AttentionArgs& args, Index quads_per_lane, Index splits) {
   args.split_lanes = power_of_two(ceil_div(splits, 4), 1, gpu::kThreads / args.column_lanes);
 }
 
+// What each pass of a backward reads besides the problem.
+struct Upstream {
+  Strided result_grad, lse_grad;
+  const char *statistics, *busy;
+};
+
 // One role of attention_backward.slang.
 class BackwardPass {
  public:
   // The first target is that of dQ, dK or a mask, and the second that of dV, or the sinks' rows
   // that the queries' pass completes.
-  BackwardPass(const AttentionCall& call, int role, const Strided& first, const Strided& second)
+  BackwardPass(const AttentionCall& call, int role, const Strided& first, const Strided& second,
+               int options = 0)
       : call_(call),
         role_(role),
         targets_{first, second},
         written_{role != gpu::kValueGradient && !of_mask(), bool(role & gpu::kValueGradient)},
         owners_(by_key(role) ? targets_[role == gpu::kValueGradient].slices() : call.problem.heads),
-        options_(call.options() | of_sinks() * gpu::kSinkGradient | gpu::kWideResults) {
+        options_(options | call.options() | of_sinks() * gpu::kSinkGradient | gpu::kWideResults) {
     for (int i = 0; i < 2; ++i) {
       if (written_[i] && !targets_[i].is_aligned(4)) options_ &= ~gpu::kWideResults;
     }
@@ -52,16 +59,19 @@ class BackwardPass {
   // Only dK and dV together can be too much for the registers.
   bool fits() const { return choose(options_).shader && !choose(make_plan().options).spills; }
 
-  void run(const Strided& result_grad, const Strided& lse_grad, const char* statistics) const {
+  void run(const Upstream& upstream) const {
     const SumPlan plan = make_plan();
     const Tiling t = plan.tiling();
     const Blocks blocks(call_, t);
     Launch launch(call_.device);
     gpu::AttentionArgs args = call_.describe(launch);
     blocks.describe(launch, args);
-    args.views[gpu::kResultGrad] = result_grad.read_by(launch);
-    args.views[gpu::kLseGrad] = lse_grad.read_by(launch);
-    args.statistics = launch.reads(statistics);
+    args.views[gpu::kResultGrad] = upstream.result_grad.read_by(launch);
+    args.views[gpu::kLseGrad] = upstream.lse_grad.read_by(launch);
+    args.statistics = launch.reads(upstream.statistics);
+    args.busy = launch.reads(upstream.busy);
+    if (options_ & gpu::kWeights)
+      args.dropout.gain = number(compute_for(call_.dtype), call_.problem.dropout.gain() / laps(t));
     args.options = plan.options | gpu::kRagged;
     args.members = laps(t);
     args.column_slices = slices(t);
@@ -119,6 +129,10 @@ class BackwardPass {
     SumPlan::Size size = size_of_pass(call_, t, laps(t));
     size.groups *= owners_ * slices(t);
     if (has_one_tile()) size.steps = laps(t);
+    // Torch sums a few rows in many lanes at once, which errs less than one long sum does.
+    if (role_ == gpu::kQueryGradient && call_.longest(false) <= kFewRows &&
+        size_of(call_.dtype) > 2)
+      size.most_steps = std::max<Index>(128 / t.side, size.steps / 16);
     // Splits would add to one place, or know only part of a row's sum.
     if (of_mask() || of_sinks() || corrects_offset(t)) size.least_steps = INT32_MAX;
     return size;
@@ -198,10 +212,16 @@ void attention_backward(Device& device, const Problem& problem, const Gradients&
   args.views[gpu::kTarget + 1] = per_query(problem, shift_rows).written_by(launch);
   args.statistics = launch.writes(statistics.data());
   set_lanes(args, 4, 1);
+  // With more queries than these, lavapipe would end the search early.
+  const bool searches = problem.queries() > 2 * gpu::kRunRows && problem.queries() <= 1 << 23;
+  const Temporary busy(device, searches * problem.heads * 2 * sizeof(int));
+  args.busy = launch.writes(busy.data());
   call.run_rows(launch, gpu::kPrepareBackward, args);
+  if (searches) call.run_rows(launch, gpu::kFindBusy, args);
 
   const auto run = [&](int role, const Strided& first, const Strided& second) {
-    BackwardPass(call, role, first, second).run(result_grad, lse_grad, statistics.data());
+    BackwardPass(call, role, first, second)
+        .run({result_grad, lse_grad, statistics.data(), busy.data()});
   };
   const Strided key(gradients.key), value(gradients.value);
   run(gpu::kQueryGradient, Strided(gradients.query), sinks);
@@ -216,6 +236,24 @@ void attention_backward(Device& device, const Problem& problem, const Gradients&
   for (const Operand& bias : gradients.biases) {
     if (bias && bias.layout().col_stride != 0) run(gpu::kMaskGradient, Strided(bias), {});
   }
+}
+
+void attention_weights(Device& device, Problem problem, const Operand& weights) {
+  // The backward's shader stages two operands of each side, though the second is not used here.
+  problem.value = problem.key;
+  const AttentionCall call(device, problem);
+  const Aligned stand_in(device, Strided(problem.query), false);
+  const Temporary statistics(device,
+                             partial_bytes(call.dtype, problem.heads, problem.queries(), 4));
+  Launch launch(device);
+  gpu::AttentionArgs args = call.describe(launch);
+  args.views[gpu::kState] = Strided(problem.state).read_by(launch);
+  args.statistics = launch.writes(statistics.data());
+  args.value_width = 0;
+  set_lanes(args, 4, 1);
+  call.run_rows(launch, gpu::kPrepareBackward, args);
+  BackwardPass(call, gpu::kMaskGradient, Strided(weights), {}, gpu::kWeights)
+      .run({stand_in, {}, statistics.data(), nullptr});
 }
 
 }  // namespace flash::vulkan

@@ -153,6 +153,8 @@ void AttentionCall::run_rows(Launch& launch, int role, gpu::AttentionArgs args) 
   t.type = int(dtype);
   t.role = role;
   t.options = result_options();
+  if (role == gpu::kFindBusy)
+    return launch.run(t.shader("attention_rows"), args, args.heads, 64.0 * args.queries);
   const Index rows = gpu::kThreads / (args.column_lanes * args.split_lanes);
   const Index heads = std::max<Index>(rows / args.queries, 1);
   launch.run(t.shader("attention_rows"), args,

@@ -111,7 +111,14 @@ struct BatchedMatmul {
   Index batch = 1;
   Operand left, right, addend, out;
   double alpha = 1, beta = 1;
+  // Optional: where a factor is zero, in runs along the sum, or with `runs_are_rows` down the
+  // result.
+  const char* idle_runs = nullptr;
+  bool runs_are_rows = false;
 };
+// Answers for runs of rows instead of single ones, in so many bytes of device memory.
+Index idle_run_bytes(Index rows);
+void find_idle_runs(Device& device, const RowSearch& job);
 void matmul(Device& device, const BatchedMatmul& job, const Epilogue& then = {});
 void epilogue(Device& device, const Epilogue& job);
 

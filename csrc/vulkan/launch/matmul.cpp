@@ -88,6 +88,23 @@ void epilogue(Device& device, const Epilogue& job) {
   run_epilogue(device, launch, job.out.dtype, args);
 }
 
+Index idle_run_bytes(Index rows) { return ceil_div(rows, gpu::kRunRows) * sizeof(int); }
+
+void find_idle_runs(Device& device, const RowSearch& job) {
+  Launch launch(device);
+  gpu::IdleArgs args{};
+  double elements = 0;
+  for (int i = 0; const Matrix& matrix : {job.grad, job.factors[0], job.factors[1]}) {
+    check_sides({matrix.rows, matrix.cols});
+    args.views[i] = Strided(Operand(matrix)).read_by(launch);
+    elements += args.cols[i++] = matrix.cols;
+  }
+  args.rows = job.grad.rows;
+  args.idle = launch.writes(job.is_idle);
+  launch.run({"idle_runs", flavour_of(compute_for(job.grad.dtype)), {int(job.grad.dtype)}}, args,
+             ceil_div(args.rows, gpu::kRunRows), 64.0 * gpu::kRunRows * elements);
+}
+
 void matmul(Device& device, const BatchedMatmul& job, const Epilogue& then) {
   // With an epilogue, `job.out` is its input. That is only written if it is kept apart.
   const bool keeps_product = then.out && then.out.data != job.out.layout().data;
@@ -109,10 +126,14 @@ void matmul(Device& device, const BatchedMatmul& job, const Epilogue& then) {
   const Factor left(device, given_left, !is_matvec && by_column(given_left));
   const Factor right(device, given_right, by_column(given_right));
   const int role = left.by_column * gpu::kLeftByColumn | right.by_column * gpu::kRightByColumn;
+  const int skips = !job.idle_runs || is_matvec ? 0
+                    : job.runs_are_rows         ? gpu::kSkipsRows
+                                                : gpu::kSkipsSteps;
   const SumPlan plan(
-      device.limits(), results.options(),
+      device.limits(), results.options() | skips,
       [&](int options) {
-        if (options & gpu::kPartial) options = gpu::kPartial;  // the others wait for the epilogue
+        // The other options wait for the epilogue.
+        if (options & gpu::kPartial) options = gpu::kPartial | skips;
         return (is_matvec ? matvec_shader : matmul_shader)(
             device, {out.dtype, role, options, job.batch, out.rows, out.cols, depth});
       },
@@ -131,6 +152,7 @@ void matmul(Device& device, const BatchedMatmul& job, const Epilogue& then) {
   args.views[gpu::kLeft] = left.read_by(launch);
   args.views[gpu::kRight] = right.read_by(launch);
   args.partials = launch.writes(partials.data());
+  args.idle_runs = launch.reads(job.idle_runs);
   args.depth = depth;
   args.options = plan.options;
   plan.run(launch, args, [] {});

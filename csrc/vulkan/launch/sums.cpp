@@ -31,6 +31,7 @@ void SumPlan::divide(const Limits& limits, const Size& size) {
                 (size.work_per_step * shader.cost());
   if (limits.kind == DeviceKind::kSoftware)
     most = std::min<double>(most, kSoftwareTurns / size.loops_per_step);
+  most = std::min<double>(most, size.most_steps);
   per_round_ = std::clamp<double>(most, 1, std::max<Index>(ceil_div(size.steps, splits), 1));
 }
 

@@ -15,6 +15,7 @@ class SumPlan {
     double work_per_step;  // in multiply-adds
     Index least_steps;     // that are worth a split
     Index loops_per_step = 1;
+    Index most_steps = INT32_MAX;  // in a round, whose sum is rounded by itself
   };
 
   // Calls `shader_for(options)`, a second time with gpu::kPartial if the sum is not whole, and

@@ -2,13 +2,16 @@
 //
 // Every element of a gradient has one workgroup that sums it, so results repeat without atomics.
 // That takes a dispatch for dQ = dS K, one for dK = dS^T Q and dV = P^T dO, and one per mask. Where
-// registers are short, dK and dV get one each.
+// registers are short, dK and dV get one each. A mask's dispatch can also sum the weights
+// themselves, for callers who ask for them.
 #include "attention/tile.slang"
 #ifdef MATRIX_ELEMENT
 #include "attention/key_offset.slang"
 #endif
 
 bool computes(int gradients) { return (ROLE & gradients) != 0; }
+bool sumsWeights() { return ROLE == kMaskGradient && has(kWeights); }
+bool needsValues() { return ROLE != kValueGradient && !sumsWeights(); }
 
 uint memberHead(int member) {
   return byKey() ? headOf(kTarget + (ROLE == kValueGradient ? 1 : 0), owner, member) : owner;
@@ -17,7 +20,7 @@ uint memberHead(int member) {
 void loadBoth(inout Own first, inout Own second, uint head) {
   if (FLOW == kChunked) return;
   loadOwn(first, 0, head);
-  if (ROLE != kValueGradient) loadOwn(second, 1, head);
+  if (needsValues()) loadOwn(second, 1, head);
 }
 
 // A thread's part of each row's sum of dS. A mask's can have a term from every query of every head,
@@ -49,6 +52,7 @@ void softmaxGradient(inout Scores weights, inout Scores grads, inout Totals tota
     const real weight = exponential(strictDifference(score, row.x)) * row.y;
     const bool hidden = score == -INFINITY, kept = !has(kDropout) || head.keeps(stream, part, r, c);
     real grad = weight * ((kept ? SCORE(grads, r, c) : 0) * row.z - row.w);
+    if (sumsWeights()) grad = kept ? weight * number(args.dropout.gain) : 0;
     grad = hidden ? hiddenWeight() : grad;
     totals.add(r, grad);
     if (has(kSoftcap) && ROLE != kMaskGradient) {
@@ -170,7 +174,7 @@ struct Backward : IAttempt {
         const Tile tile = Tile(stream, part);
         if (tile.isNeeded()) {
           Scores weights = stream.innerProducts(own, 0, part), grads = weights;
-          if (ROLE != kValueGradient) grads = stream.innerProducts(ownSecond, 1, part);
+          if (needsValues()) grads = stream.innerProducts(ownSecond, 1, part);
           tile.scaleAndCap(weights);
           softmaxGradient(weights, grads, totals, ownStatistics, tile, head, stream, part);
           if (computes(kValueGradient)) stream.accumulate(valueGrad, weights, 1, part);

@@ -49,10 +49,14 @@ void mergeSplits(uint head, int row, bool isRow) {
 void prepareBackward(uint head, int row, bool isRow) {
   const Matrix grad = matrixOf(kResultGrad, head, args.queries, args.value_width, TYPE, true);
   const Result result = Result(head, args.queries, int2(0));
-  real delta = 0;
+  real delta = 0, size = 0;
   const int firstColumn = 4 * (thread % args.column_lanes);
-  for (int col = firstColumn; col < args.value_width; col += 4 * args.column_lanes)
-    delta += dot(result.read(row, col), grad.quad(row, col));
+  for (int col = firstColumn; col < args.value_width; col += 4 * args.column_lanes) {
+    const real4 some = grad.quad(row, col);
+    delta += dot(result.read(row, col), some);
+    size += any(some != 0) ? 1 : 0;
+  }
+  size = combineLanes(kSum, size, thread, args.column_lanes, 1);
   delta = combineLanes(kSum, delta, thread, args.column_lanes, 1);
   if (!isRow || thread % args.column_lanes != 0) return;
 
@@ -67,8 +71,11 @@ void prepareBackward(uint head, int row, bool isRow) {
   const real sinkGrad = isGiven(kSinkView) ? -weight * delta : 0;
   // Where one key has all the weight, dP - delta is only rounding.
   const bool saturated = sum == 1 && weight != 1 && abs(delta) < INFINITY;
+  // A query whose gradient is zero is idle, like one with no key. A NaN in its result shows in delta.
+  const bool isIdle = args.value_width > 0 && size == 0 && delta == 0 && lseGrad == 0;
   storeAligned<16>(statisticsAddress(head, row),
-                   saturated ? real4(maximum, 1, 0, -lseGrad)
+                   isIdle      ? real4(maximum, 0, 0, 0)
+                   : saturated ? real4(maximum, 1, 0, -lseGrad)
                              : real4(maximum, inverse, number(args.dropout.gain), delta));
   // The queries' pass adds the rest of the correction for delta's rounding.
   const real corrected = sinkGrad - weight * (sinkGrad - lseGrad);
@@ -76,10 +83,24 @@ void prepareBackward(uint head, int row, bool isRow) {
   if (isGiven(kTarget + 1)) perQuery(kTarget + 1, head).set(row, 0, lseGrad - sinkGrad);
 }
 
+// Counts in runs, whose numbers a float holds exactly.
+void findBusy(uint head) {
+  real first = args.queries, end = 0;
+  for (int row = thread; row < args.queries; row += kThreads) {
+    if (statisticsOf(head, row).y == 0) continue;
+    first = min(first, row / kRunRows);
+    end = row / kRunRows + 1;
+  }
+  first = combineLanes(kMin, first, thread, kThreads, 1);
+  end = combineLanes(kMax, end, thread, kThreads, 1);
+  if (thread == 0) storeAligned<8>((int2*)args.busy + head, int2(int(min(first, end)), int(end)) * kRunRows);
+}
+
 [shader("compute")] [numthreads(kThreads, 1, 1)]
 void main(uint3 id : SV_GroupID, uint index : SV_GroupIndex) {
   PRESERVE_SPECIAL_VALUES;
   thread = index;
+  if (ROLE == kFindBusy) return findBusy(dispatch.first_group + id.x);
   // A workgroup has whole heads, or some rows of one. Spare threads repeat the last row, unheard.
   const uint lanes = args.column_lanes * args.split_lanes, rows = kThreads / lanes;
   const uint group = dispatch.first_group + id.x, blocks = ceilDiv(args.queries, rows);

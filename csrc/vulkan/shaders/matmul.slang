@@ -44,8 +44,9 @@ struct Walk {
   }
 
   // With no tile left it fetches the same again, which is cheaper than a branch.
-  [mutating] void fetchEarlier(int factor, bool hasMore) {
-    lines.corner -= hasMore ? SIDE * (alongSum(factor) ? sizeOf(TYPE) : lines.stride) : 0;
+  [mutating] void fetchEarlier(int factor, uint tiles) {
+    const uint stride = SIDE * (alongSum(factor) ? sizeOf(TYPE) : lines.stride);
+    lines.corner -= has(kSkipsSteps) ? uint64_t(tiles) * stride : tiles > 0 ? stride : 0;
     lines.limit = kNoLimit;
     stage.fetch(areaOf(factor, 0), lines);
   }
@@ -55,6 +56,21 @@ void commit(inout Walk left, inout Walk right, int buffer) {
   left.stage.commit(areaOf(kLeft, buffer));
   right.stage.commit(areaOf(kRight, buffer));
   sync();
+}
+
+// Whether all of [first, first + count) below `end` lies in idle runs.
+bool isIdle(uint first, int count, uint end) {
+  bool result = true;
+  EACH(i, (count + kRunRows - 1) / kRunRows)
+    result = and(result, ((int*)args.idle_runs)[min(first + i * kRunRows, end - 1) / kRunRows] != 0);
+  return result;
+}
+
+// The next step below `step` that has to be taken, or one below `lowest`.
+int stepBelow(int step, int lowest) {
+  --step;
+  while (has(kSkipsSteps) && step >= lowest && isIdle(step * SIDE, SIDE, args.depth)) --step;
+  return step;
 }
 
 // Workgroups go down bands of eight blocks, so that those which run together share their factors.
@@ -76,17 +92,21 @@ void main(uint3 id : SV_GroupID) {
 
   Product product;
   product.clear();
-  if (steps.x < steps.y) {
+  int step = stepBelow(steps.y, steps.x);
+  if (step >= steps.x && !(has(kSkipsRows) && isIdle(corner.x, ROWS, args.rows))) {
     Walk left, right;
-    int remaining = steps.y - steps.x - 1, buffer = 0;
-    left.start(kLeft, batch, corner.x, (steps.y - 1) * SIDE, remaining == 0);
-    right.start(kRight, batch, corner.y, (steps.y - 1) * SIDE, remaining == 0);
+    int next = stepBelow(step, steps.x), buffer = 0;
+    left.start(kLeft, batch, corner.x, step * SIDE, next < steps.x);
+    right.start(kRight, batch, corner.y, step * SIDE, next < steps.x);
     commit(left, right, buffer);
     while (true) {
-      left.fetchEarlier(kLeft, remaining > 0);
-      right.fetchEarlier(kRight, remaining > 0);
+      const int tiles = next < steps.x ? 0 : has(kSkipsSteps) ? step - next : 1;
+      left.fetchEarlier(kLeft, tiles);
+      right.fetchEarlier(kRight, tiles);
+      step = next;
+      next = stepBelow(step, steps.x);
       product.add(areaOf(kLeft, buffer), areaOf(kRight, buffer));
-      if (--remaining < 0) break;
+      if (step < steps.x) break;
       buffer ^= BUFFERS - 1;
       if (BUFFERS == 1) sync();
       commit(left, right, buffer);

@@ -100,6 +100,9 @@ static const int kLeftByColumn = 1, kRightByColumn = 2;  // ROLE: whose columns 
 static const int kAddend = 8, kKeepsProduct = 16, kResidual = 32, kRelu = 64, kGelu = 128;
 static const int kBackward = 256;   // the activation's gradient
 static const int kWideInput = 512;  // as kWideResults, for the epilogue's own input
+// Leave out the idle runs: of the result's rows, or of the sum.
+static const int kSkipsRows = 1024, kSkipsSteps = 2048;
+static const int kRunRows = 32;
 
 static const int kLeft = 0, kRight = 1, kAdded = 2, kProduct = 3, kOutput = 4, kSkipped = 5;
 static const int kSaved = 6, kMatmulViews = 7;
@@ -109,11 +112,19 @@ static const int kSaved = 6, kMatmulViews = 7;
 // the partial sums.
 struct MatmulArgs {
   View views[kMatmulViews];
-  uint64_t partials;  // dense [batch][split][rows][columns in whole quads], in the compute type
+  uint64_t partials;   // dense [batch][split][rows][columns in whole quads], in the compute type
+  uint64_t idle_runs;  // an int for each run, which is 1 if a factor is zero there
   DropoutArgs dropout;
   Number alpha, beta;
   Round round;
   int options, batch, rows, cols, depth, unused;
+};
+
+// idle_runs.slang. The first view is the gradient, and the others are what it multiplies.
+struct IdleArgs {
+  View views[3];
+  uint64_t idle;
+  int rows, cols[3];
 };
 
 // ---- the attention shaders
@@ -132,14 +143,15 @@ static const int kInPlace = 0, kSwapHalves = 1, kThroughShared = 2;
 static const int kWrongLayout = 1, kWrongRounding = 2;  // what layout_check.slang can find
 
 static const int kSoftcap = 8, kAlibi = 16, kSinkGradient = 64;
-static const int kRagged = 32;      // a width is less than its padded one
-static const int kFrugal = 128;     // spends instructions to save registers
-static const int kHides = 256;      // some score may be hidden
-static const int kMaskOptions = 9;  // from this bit on, four for each mask: its type plus 1, or 0
+static const int kRagged = 32;       // a width is less than its padded one
+static const int kFrugal = 128;      // spends instructions to save registers
+static const int kHides = 256;       // some score may be hidden
+static const int kWeights = 512;     // kMaskGradient sums the weights instead
+static const int kMaskOptions = 10;  // from this bit on, four for each mask: its type plus 1, or 0
 
 static const int kClear = 0, kMixed = 1, kHidden = 2;  // what a mask does to a tile
 
-static const int kMergeSplits = 0, kPrepareBackward = 1;  // attention_rows.slang
+static const int kMergeSplits = 0, kPrepareBackward = 1, kFindBusy = 2;  // attention_rows.slang
 
 static const int kQuery = 0, kKey = 1, kValue = 2, kResult = 3, kState = 4, kLse = 5;
 static const int kResultGrad = 6, kLseGrad = 7, kSinkView = 8, kSlopes = 9;
@@ -158,6 +170,7 @@ struct AttentionArgs {
   // for dQ the second is what attention/key_offset.slang carries from round to round.
   uint64_t partials[2];
   uint64_t statistics;  // for the backward: a quad per head and query
+  uint64_t busy;        // optional: for each head, the queries [x, y) outside which all are idle
   uint64_t blocks;      // a Block each, for packed sequences
   DropoutArgs dropout;
   Number scale, softcap;

@@ -40,6 +40,12 @@ def forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     return out.contiguous(), product.contiguous() if keeps_product else x.new_empty(0)
 
 
+def _weight_grad(grad: Tensor, x: Tensor, weight: Tensor | None) -> Tensor:
+    """It lies as the weight does, which saves autograd a copy."""
+    by_column = weight is not None and weight.stride(0) == 1 and weight.stride(1) > 1
+    return (x.mT @ grad).mT if by_column else grad.mT @ x
+
+
 def backward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     out_grad, x, weight, saved, seed, dropout_p, activation, *wanted = arguments
     grad = _drop(out_grad, seed, dropout_p)
@@ -51,6 +57,6 @@ def backward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     with full_precision(grad.device):
         return (
             (grad.clone() if weight is None else grad @ weight) if wanted[0] else grad.new_empty(0),
-            _rows(grad).mT @ _rows(x) if wanted[1] else grad.new_empty(0),
+            _weight_grad(_rows(grad), _rows(x), weight) if wanted[1] else grad.new_empty(0),
             _rows(grad).sum(0) if wanted[2] else grad.new_empty(0),
         )

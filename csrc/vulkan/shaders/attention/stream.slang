@@ -155,6 +155,14 @@ struct Stream {
     } while (any(nextCovers == kHidden));
   }
 
+  // Those of the tiles [x, y) that have a query which is not idle, and any between them.
+  int2 busyPart(int2 range) {
+    const int2 busy = loadAligned<8>((int2*)args.busy + head);
+    if (!byKey()) return block.first < busy.y && block.first + ROWS > busy.x ? range : int2(0);
+    const uint2 offsets = max(busy - origin, 0);
+    return int2(max(range.x, offsets.x / SIDE), min(range.y, (offsets.y + SIDE - 1) / SIDE));
+  }
+
   // Starts on a head's tiles [x, y).
   [mutating] void open(uint newHead, int2 range) {
     head = newHead;
@@ -170,6 +178,7 @@ struct Stream {
     if (has(kDropout)) bits = dropoutBits(args.dropout, head);
     first.aim(areaOf(0), unlimited(lines[0]));
     second.aim(areaOf(1), unlimited(lines[1]));
+    if (ROLE != kForward && args.busy != 0) range = busyPart(range);
     lowest = range.x;
     seek(range.y - 1);
     fetch(true);

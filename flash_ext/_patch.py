@@ -1,0 +1,45 @@
+"""Gives one module another `forward`, and leaves its class as it is."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from flash_ext import _torch
+
+
+class ForwardPatch:
+    """An object whose `forward`, which a subclass defines, takes the place of a module's.
+
+    It follows the module through `deepcopy` and pickling, and does not keep the module alive.
+    """
+
+    forward: Callable[..., Any]
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module: Any = weakref.ref(module)
+
+    @classmethod
+    def install(cls, module: nn.Module) -> bool:
+        """Returns False, and does nothing, if something else has replaced `forward` already."""
+        if "forward" in module.__dict__:
+            return False
+        patch = cls(module)
+        module.__dict__["forward"] = patch.forward
+        _torch.set_replicator(module, patch.replicate)
+        return True
+
+    @classmethod
+    def is_on(cls, module: nn.Module) -> bool:
+        return isinstance(getattr(module.forward, "__self__", None), cls)
+
+    def replicate(self) -> nn.Module:
+        """`nn.DataParallel`'s copy for another device, which needs a patch of its own."""
+        replica = _torch.replicate(self.module())
+        del replica.__dict__["forward"]
+        self.install(replica)
+        return replica
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.module(),)

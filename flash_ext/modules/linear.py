@@ -1,0 +1,69 @@
+"""Sends a linear layer's product to our operator, on the calls where that is faster than torch."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from flash_ext._arguments.autocast import autocast_dtype, cast
+from flash_ext._backends import native, tuning
+from flash_ext._ops.linear_function import fused_linear
+from flash_ext._patch import ForwardPatch
+
+
+def _product(x: Any, weight: Any, bias: Any) -> Tensor | None:
+    """`F.linear`'s result, or None if the call is torch's to run or to refuse."""
+    if not (isinstance(x, Tensor) and isinstance(weight, Tensor)):
+        return None
+    dtype = autocast_dtype(x)
+    if not tuning.linear_beats_torch(x, weight, dtype) or not native.serves((x, weight, bias)):
+        return None
+    if dtype is not None:
+        x, weight, bias = cast(x, dtype), cast(weight, dtype), cast(bias, dtype)
+    if weight.dim() != 2 or x.shape[-1:] != weight.shape[1:]:
+        return None
+    if (x.dtype, x.device) != (weight.dtype, weight.device):
+        return None
+    if bias is not None and (bias.shape, bias.dtype) != (weight.shape[:1], weight.dtype):
+        return None
+    return fused_linear(x.contiguous(), weight, bias)
+
+
+class LinearForward(ForwardPatch):
+    """For `nn.Linear`."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():
+            module = self.module()
+            # A parametrization would compute its weight twice, and a new `forward` must be called.
+            stock = type(module) in _STOCK and type(module).forward is _LINEAR
+            out = _product(input, module.weight, module.bias) if stock else None
+            return type(module).forward(module, input) if out is None else out
+        # TorchScript takes `self` for the module.
+        return F.linear(input, self.weight, self.bias)  # type: ignore[attr-defined]
+
+
+class TransposedForward(ForwardPatch):
+    """For transformers' `Conv1D`, which is a linear layer with its weight transposed."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        module = self.module()
+        out = _product(x, module.weight.T, module.bias) if _is_conv1d(module) else None
+        return type(module).forward(module, x) if out is None else out
+
+
+_LINEAR = nn.Linear.forward
+_STOCK = (nn.Linear, nn.modules.linear.NonDynamicallyQuantizableLinear)
+
+
+def _is_conv1d(module: nn.Module) -> bool:
+    kind = type(module)
+    return kind.__name__ == "Conv1D" and kind.__module__ == "transformers.pytorch_utils"
+
+
+def convert(module: nn.Module) -> bool:
+    """Whether this was a linear layer that had torch's `forward` until now."""
+    if type(module) in _STOCK:
+        return LinearForward.install(module)
+    return _is_conv1d(module) and TransposedForward.install(module)

@@ -1,0 +1,159 @@
+"""`convert` sends linear layers to our product, and everything else about them stays."""
+
+import copy
+import gc
+import inspect
+import io
+import logging
+import pickle
+import weakref
+from unittest import mock
+
+import pytest
+import torch
+from layers import outcome
+from torch import nn
+from torch.nn.utils import parametrizations, prune
+
+import flash_ext
+from flash_ext import _C
+from flash_ext._backends import tuning
+
+
+@pytest.fixture(autouse=True)
+def _as_without_half_instructions():
+    with mock.patch.object(tuning._torch, "multiplies_natively", return_value=False):
+        tuning.choose_products(_C)
+    yield
+    tuning.choose_products(_C)
+
+
+def network(dtype=torch.bfloat16):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(64, 96), nn.ReLU(inplace=True), nn.Linear(96, 64, False)).to(
+        dtype
+    )
+
+
+def products_of(function, *inputs):
+    before = _C.products_run()
+    function(*inputs)
+    return _C.products_run() - before
+
+
+def assert_as_float32(ours, *inputs):
+    exact = outcome(network().float(), *(x.detach().float().requires_grad_() for x in inputs))
+    for result, expected in zip(outcome(ours, *inputs), exact, strict=True):
+        assert result.shape == expected.shape
+        assert (result - expected).abs().max() <= 2**-6 * expected.abs().max()
+
+
+X = torch.randn(2, 20, 64, generator=torch.Generator().manual_seed(0)).bfloat16().requires_grad_()
+
+
+@pytest.mark.parametrize("x", [X, X[0], X.transpose(0, 1), X[0, :, None], X[0, :15]])
+def test_the_forward_and_the_backward_run_on_our_product(x):
+    model = flash_ext.convert(network())
+    assert products_of(assert_as_float32, model, x) == 6
+    assert [type(module) for module in model] == [nn.Linear, nn.ReLU, nn.Linear]
+    assert products_of(network(), x) == 0
+
+
+def test_calls_where_torch_is_as_fast_stay_torchs():
+    assert products_of(flash_ext.convert(network(torch.float64)), X.double()) == 0
+    assert products_of(flash_ext.convert(nn.Linear(8, 8).bfloat16()), X[0, :, :8]) == 0
+
+
+@pytest.mark.parametrize(
+    "duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))]
+)
+def test_a_copy_uses_its_own_weights(duplicate):
+    original = flash_ext.convert(network())
+    model = duplicate(original)
+    nn.init.zeros_(original[0].weight)
+    del original
+    assert products_of(assert_as_float32, model, X) == 6
+
+
+def test_a_replica_uses_its_own_weights():
+    layer = flash_ext.convert(network()[2])
+    replica = layer._replicate_for_data_parallel()
+    replica.weight, replica.bias = torch.zeros_like(layer.weight), None
+    assert not replica(torch.ones(20, 96).bfloat16()).any()
+
+
+def test_the_model_is_freed_without_the_garbage_collector():
+    gc.disable()
+    try:
+        weight = weakref.ref(flash_ext.convert(network())[0].weight)
+        assert weight() is None
+    finally:
+        gc.enable()
+
+
+def test_parameters_hooks_and_the_signature_stay():
+    model, seen = network(), []
+    model[0].register_forward_hook(lambda *_: seen.append(1))
+    parameters, keys = list(model.parameters()), list(model.state_dict())
+    flash_ext.convert(model)(X)
+    assert all(a is b for a, b in zip(parameters, model.parameters(), strict=True))
+    assert (list(model.state_dict()), seen) == (keys, [1])
+    assert inspect.signature(model[0].forward) == inspect.signature(network()[0].forward)
+    assert model[0](input=X).equal(model[0](X))
+
+
+@pytest.mark.parametrize(
+    "change", [parametrizations.weight_norm, lambda m: prune.l1_unstructured(m, "weight", 0.5)]
+)
+def test_later_changes_to_the_weight(change):
+    ours, theirs = flash_ext.convert(network()), network()
+    torch.testing.assert_close(change(ours[0])(X), change(theirs[0])(X))
+
+
+def _scripted(model):
+    torch.jit.save(torch.jit.script(model), file := io.BytesIO())
+    return torch.jit.load(io.BytesIO(file.getvalue()))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize(
+    ("tool", "products"),
+    [
+        (lambda model: torch.compile(model, backend="aot_eager", fullgraph=True), 6),
+        (_scripted, 0),
+        (lambda model: torch.jit.trace(model, X), 0),
+        (lambda model: torch.export.export(model, (X,)).module(), 0),
+        (torch.fx.symbolic_trace, 6),
+    ],
+)
+def test_torchs_tools(tool, products):
+    assert products_of(assert_as_float32, tool(flash_ext.convert(network())), X) == products
+
+
+def test_vmap_and_autocast():
+    ours, theirs = flash_ext.convert(network(torch.float32)), network(torch.float32)
+    with torch.autocast("cpu"):
+        assert products_of(ours, X.float()) == 2
+        torch.testing.assert_close(ours(X.float()), theirs(X.float()), rtol=0, atol=0.01)
+    torch.testing.assert_close(torch.vmap(ours.bfloat16())(X), ours(X), rtol=0, atol=0.01)
+
+
+@pytest.mark.parametrize("x", [X[..., :63], X.half(), None])
+def test_torch_words_the_errors(x):
+    errors = []
+    for model in (flash_ext.convert(network()), network()):
+        with pytest.raises((RuntimeError, TypeError)) as caught:
+            model(x)
+        errors.append(str(caught.value))
+    assert errors[0] == errors[1]
+
+
+def test_it_logs_what_it_changed_and_warns_of_nothing(caplog):
+    model = nn.Sequential(nn.TransformerDecoderLayer(8, 2, 8), nn.Linear(8, 8))
+    with caplog.at_level(logging.INFO, "flash_ext"):
+        flash_ext.convert(model)
+    assert "1 TransformerDecoderLayer, 2 MultiheadAttention" in caplog.text
+    assert "3 Linear" in caplog.text
+    for unchanged in (model, nn.Conv1d(1, 1, 1)):
+        with pytest.warns(UserWarning, match="convert changed nothing in"):
+            flash_ext.convert(unchanged)
