@@ -195,6 +195,12 @@ def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
+@_needs("torch.nn:Module", "_parameters")
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """Several times quicker than reading them as attributes."""
+    return module._parameters
+
+
 replicate = _find("torch.nn:Module._replicate_for_data_parallel")
 
 

@@ -76,6 +76,9 @@ struct Problem {
   Operand out;    // L x Dv
   Operand state;  // L x 2 or L x (2 + Dv), in the compute type
   Operand lse;    // L x 1, optional, in the compute type
+  // L x S, optional, in the compute type: the weights after dropout. Consecutive heads that share
+  // them are averaged.
+  Operand weights;
 
   DType dtype() const { return query.layout().dtype; }
   Index queries() const { return query.layout().rows; }

@@ -215,8 +215,12 @@ class Backward : public Worker<Products> {
       problem_.keeps_result() ? row_dots<T, Stored, T>(out_grad, out, delta_.data())
                               : row_dots<T, Stored, Stored>(out_grad, out, delta_.data());
     });
-    for (Index i = out.rows; i % kLanes<T> != 0; ++i) delta_[i] = 0;
-    load_state<T>(state, max_.data(), inverse_sum_.data(), 1);
+    for (Index i = 0; i < out.rows; ++i) {
+      max_[i] = state.row<T>(i)[kStateMax * state.col_stride];
+      inverse_sum_[i] = state.row<T>(i)[kStateSum * state.col_stride];
+    }
+    for (Index i = out.rows; i % kLanes<T> != 0; ++i) max_[i] = inverse_sum_[i] = delta_[i] = 0;
+    invert_sums<T>(inverse_sum_.data(), out.rows, 1);
   }
 
   // The logsumexp's derivative by a score is P, so its gradient comes off delta.

@@ -40,8 +40,7 @@ template <class Products>
 class Forward : public Worker<Products> {
   using T = typename Products::T;
   using Base = Worker<Products>;
-  using Base::problem_, Base::block_, Base::products_, Base::dropout_, Base::values_, Base::value_,
-      Base::guard_;
+  using Base::products_, Base::dropout_, Base::values_, Base::value_, Base::guard_;
 
  public:
   // `splits` has room for every task's sums if the keys are split.
@@ -56,18 +55,24 @@ class Forward : public Worker<Products> {
     const ForwardTask task = schedule_.task(index);
     const Index splits = schedule_.splits(), first = task.block * splits;
     if (splits == 1) {
-      attend(index, task, own_[0]);
+      attend(index, task, own_[0], *this);
       return write_results(task, own_[0]);
     }
-    attend(index, task, splits_[first + task.split]);
+    attend(index, task, splits_[first + task.split], *this);
     if (!schedule_.finish_split(task)) return;
     for (Index s = 1; s < splits; ++s)
       merge(splits_[first], splits_[first + s], task.queries.size());
     write_results(task, splits_[first]);
   }
 
- private:
-  void attend(Index index, const ForwardTask& task, Running<T> running) {
+ protected:
+  using Base::problem_, Base::block_;
+
+  Running<T> own_sums() const { return own_[0]; }
+
+  // `keeper` says where each tile's scores go, and is told when they have become weights.
+  template <class Keeper>
+  void attend(Index index, const ForwardTask& task, Running<T> running, Keeper& keeper) {
     const TileClassifier classifier = schedule_.classifier(task);
     this->start_task(task);
     start_sums(task, running);
@@ -78,18 +83,41 @@ class Forward : public Worker<Products> {
       this->look_ahead(keys, [&] { prefetch_beyond(task, index + 1); });
       for (const Tile& tile : tiles) {
         const Index i = tile.queries.begin - task.queries.begin;
-        const Rows<T> scores = this->tightest_rows(tile);
+        const Rows<T> scores = keeper.room_for(tile);
         this->compute_scores(tile, scores);
         alignas(kCacheLine) T decay[kPanel];
         dropout_.with_policy(tile, [&](auto keep) {
           online_softmax<T>(tile, scores, running.max + i, running.sum + i, decay, keep);
         });
+        keeper.keep(tile, running.max + i);
         // O = decay * O + P V
         add_values(tile, scores, out.at(this->queries_of(tile), decay));
       }
     }
     out.total(task.queries.size());
   }
+
+  // It leaves the sums as the factors that turn exponentials into weights.
+  void write_results(const Task& task, Running<T> running) {
+    const Matrix state = problem_.state.at(task.head).block(task.queries);
+    const Matrix lse = problem_.lse ? problem_.lse.at(task.head).block(task.queries) : Matrix{};
+    for (Index i = 0; i < state.rows; ++i) {
+      state.row<T>(i)[kStateMax] = running.max[i];
+      state.row<T>(i)[kStateSum] = running.sum[i];
+      if (lse) *lse.row<T>(i) = running.max[i] + std::log(running.sum[i]);
+    }
+    invert_sums<T>(running.sum, state.rows, problem_.dropout.gain());
+    const auto factor = [factors = running.sum](Index i) { return factors[i]; };
+    this->note_written(
+        write_rows<T>(problem_.out.at(task.head).block(task.queries), running.out, factor));
+    if (problem_.keeps_result()) {
+      write_rows<T>(state.block({0, state.rows}, {kStateResult, state.cols}), running.out, factor);
+    }
+  }
+
+ private:
+  Rows<T> room_for(const Tile& tile) const { return this->tightest_rows(tile); }
+  void keep(const Tile&, const T*) {}
 
   void add_values(const Tile& tile, Rows<T> weights, Into<T> out) {
     const Matrix source = value_.block(tile.keys);
@@ -132,23 +160,6 @@ class Forward : public Worker<Products> {
       for (Index d = 0; d < problem_.value_width(); d += kLanes<T>) {
         store(into.out[i] + d, ours * load(into.out[i] + d) + theirs * load(other.out[i] + d));
       }
-    }
-  }
-
-  void write_results(const Task& task, Running<T> running) {
-    const Matrix state = problem_.state.at(task.head).block(task.queries);
-    const Matrix lse = problem_.lse ? problem_.lse.at(task.head).block(task.queries) : Matrix{};
-    for (Index i = 0; i < state.rows; ++i) {
-      state.row<T>(i)[kStateMax] = running.max[i];
-      state.row<T>(i)[kStateSum] = running.sum[i];
-      if (lse) *lse.row<T>(i) = running.max[i] + std::log(running.sum[i]);
-    }
-    invert_sums<T>(running.sum, state.rows, problem_.dropout.gain());
-    const auto factor = [factors = running.sum](Index i) { return factors[i]; };
-    this->note_written(
-        write_rows<T>(problem_.out.at(task.head).block(task.queries), running.out, factor));
-    if (problem_.keeps_result()) {
-      write_rows<T>(state.block({0, state.rows}, {kStateResult, state.cols}), running.out, factor);
     }
   }
 

@@ -44,8 +44,11 @@ void zero_dense(const Operand& operand) {
 // These two run again with the guard on if what is hidden may have reached a result.
 void run_forward(const Problem& problem, const Threads& threads) {
   with_products(problem, [&]<class Products>() {
-    const bool is_finite = forward<Products>(problem, threads, false);
-    if (!shows_nothing_hidden(problem, is_finite)) forward<Products>(problem, threads, true);
+    const auto run = [&](bool guarded) {
+      return problem.weights ? forward_with_weights<Products>(problem, threads, guarded)
+                             : forward<Products>(problem, threads, guarded);
+    };
+    if (!shows_nothing_hidden(problem, run(false))) run(true);
   });
 }
 
@@ -56,10 +59,6 @@ void run_backward(const Problem& problem, const Gradients& gradients, const Thre
     for (const Operand& bias : gradients.biases) zero_dense(bias);
     backward<Products>(problem, gradients, threads, true);
   });
-}
-
-void run_weights(const Problem& problem, const Operand& result, const Threads& threads) {
-  with_products(problem, [&]<class Products>() { weights<Products>(problem, result, threads); });
 }
 
 void run_row_search(const RowSearch& job, const Threads& threads) {
@@ -79,7 +78,7 @@ double run_multiply_adds(double operations, DType dtype) {
   return (dtype == DType::kFloat64 ? multiply_adds<double> : multiply_adds<float>)(operations);
 }
 
-constexpr Kernels kKernels{run_forward,  run_backward, run_weights,      run_row_search,
+constexpr Kernels kKernels{run_forward,  run_backward, run_row_search,
                            run_epilogue, run_matmul,   run_multiply_adds};
 
 }  // namespace

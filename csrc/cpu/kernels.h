@@ -14,7 +14,6 @@ namespace flash::cpu {
 struct Kernels {
   void (*forward)(const Problem&, const Threads&);
   void (*backward)(const Problem&, const Gradients&, const Threads&);
-  void (*weights)(const Problem&, const Operand& result, const Threads&);
   void (*find_idle_rows)(const RowSearch&, const Threads&);
   void (*epilogue)(const Epilogue&, const Threads&);
   void (*matmul)(const Matmul&, const Epilogue&, const Threads&);

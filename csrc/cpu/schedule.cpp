@@ -121,6 +121,7 @@ ForwardSchedule::ForwardSchedule(const Problem& problem, const Threads& threads,
                                  Index keys_per_block)
     : Schedule(problem, threads, keys_per_block) {
   constexpr Index kLeastKeys = 256;
+  if (problem.weights) return;  // which need all of a row's keys in one place
   const Index keys = blocks_[0].keys.size(), blocks = tasks();
   if (block_.queries <= kPanel && workers_ > 1 && blocks % workers_ != 0) {
     splits_ = ceil_div(kTasksPerWorker * workers_, blocks);

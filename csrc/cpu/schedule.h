@@ -65,19 +65,20 @@ class ForwardSchedule : public Schedule {
 };
 
 // A task is a block of queries, for all the consecutive heads that share their weights.
-class WeightsSchedule : public Schedule {
+class WeightsSchedule : public ForwardSchedule {
  public:
-  WeightsSchedule(const Problem& problem, const Operand& weights, const Threads& threads)
-      : Schedule(problem, threads, problem.block.keys),
-        members_(weights.run_of_heads(problem.heads)) {
+  WeightsSchedule(const Problem& problem, const Threads& threads)
+      : ForwardSchedule(problem, threads, problem.block.keys),
+        members_(problem.weights.run_of_heads(problem.heads)) {
     workers_ = static_cast<int>(std::min<Index>(tasks(), workers_));
   }
 
   Index members() const { return members_; }
   Index tasks() const { return Schedule::tasks() / members_; }
-  Task task(Index index, Index member) const {
+  // The forward's task for one of those heads.
+  Index index_of(Index index, Index member) const {
     const Index blocks = std::ssize(blocks_);
-    return task_of(blocks_[index % blocks], index / blocks * members_ + member);
+    return (index / blocks * members_ + member) * blocks + index % blocks;
   }
 
  private:

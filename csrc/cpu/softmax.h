@@ -23,17 +23,6 @@ void invert_sums(T* sums, Index rows, T gain) {
   }
 }
 
-// Reads what the forward left of some queries: each one's maximum, and `gain` over its sum.
-template <class T>
-void load_state(const Matrix& state, T* max, T* factors, T gain) {
-  for (Index i = 0; i < state.rows; ++i) {
-    max[i] = state.row<T>(i)[kStateMax * state.col_stride];
-    factors[i] = state.row<T>(i)[kStateSum * state.col_stride];
-  }
-  for (Index i = state.rows; i % kLanes<T> != 0; ++i) max[i] = factors[i] = 0;
-  invert_sums<T>(factors, state.rows, gain);
-}
-
 template <class T>
 FLASH_INLINE Vec<T> column_maximum(Rows<T> column, Index keys, Vec<T> start) {
   constexpr int kChains = 4;  // hides the instruction's latency
@@ -87,21 +76,6 @@ void online_softmax(const Tile& tile, Rows<T> scores, T* max, T* sum, T* decay, 
     store(max + i, new_max);
     store(sum + i, load(sum + i) * shrink + fold_sum<T>(tile_sum, period));
     store(decay + i, shrink);
-  }
-}
-
-// Adds the weights that dropout keeps to `sums`, which has the layout of `scores`.
-template <class T, class Keep>
-void add_weights(const Tile& tile, Rows<T> scores, const T* max, const T* factors, Keep dropout,
-                 Rows<T> sums) {
-  const Index keys = tile.keys.size();
-  for (Index i = 0; i < tile.queries.size(); i += kLanes<T>) {
-    const Keep keep = dropout.lanes_from(i);
-    const Vec<T> shift = load(max + i), factor = load(factors + i);
-    FLASH_PRAGMA(GCC unroll 2) for (Index j = 0; j < keys; ++j) {
-      const Vec<T> weight = exp_nonpositive<T>(load(scores[j] + i) - shift) * factor;
-      store(sums[j] + i, load(sums[j] + i) + keep(j, weight));
-    }
   }
 }
 

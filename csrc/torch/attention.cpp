@@ -2,10 +2,11 @@
 #include "torch/backend.h"
 
 namespace flash::binding {
+namespace {
 
-void attention_forward(Frame& frame) {
-  const ProblemFields given{frame};
-  Call call(given);
+// Gives the three results of the attention operator.
+void attend(Frame& frame, const ProblemFields& given, Call& call,
+            const std::optional<Tensor>& weights) {
   Problem& problem = call.problem;
   const DType compute = call.compute();
   const Index unrounded =
@@ -18,12 +19,34 @@ void attention_forward(Frame& frame) {
   if (given.lse_wanted)
     problem.lse = lse.emplace(Tensor::empty(call.shape_with(1), compute)).operand(call.leading);
   if (state.numel() > 0) {
-    fold_groups(problem);
-    backend::attention_forward(problem);
+    if (!weights) fold_groups(problem);
+    backend::attention_forward(problem, weights);
   }
   frame.give(out);
   frame.give_if_any(lse, problem.dtype());
   frame.give(state);
+}
+
+}  // namespace
+
+void attention_forward(Frame& frame) {
+  const ProblemFields given{frame};
+  Call call(given);
+  attend(frame, given, call, std::nullopt);
+}
+
+void attention_with_weights(Frame& frame) {
+  frame.tensor();  // the query again, since the first argument gives a call its device
+  const bool averages = frame.flag();
+  const ProblemFields given{frame};
+  Call call(given);
+  require(!call.leading.empty() && !given.cu_seq_q, "weights need heads, and one sequence");
+  Shape shape = call.shape_with(call.problem.keys());
+  if (averages) shape[shape.size() - 3] = std::min<Index>(call.leading.back(), 1);
+  const Tensor weights = Tensor::empty(shape, call.compute());
+  if (weights.numel() > 0) call.problem.weights = weights.operand(call.leading);
+  attend(frame, given, call, weights);
+  frame.give(weights);
 }
 
 void attention_backward(Frame& frame) {
@@ -70,24 +93,6 @@ void attention_backward(Frame& frame) {
   }
   for (const Tensor& grad : grads) frame.give(grad);
   for (const auto& grad : bias_grads) frame.give_if_any(grad, problem.dtype());
-}
-
-void attention_weights(Frame& frame) {
-  const TorchTensor given_state = frame.tensor();
-  const bool averages = frame.flag();
-  const ProblemFields given{frame};
-  Call call(given);
-  Problem& problem = call.problem;
-  const Tensor state(given_state, "state");
-  state.expect(call.shape_with(std::max(state.size(-1), kStateResult)), call.compute());
-  problem.state = state.operand(call.leading);
-  require(!averages || !call.leading.empty(), "there are no heads to average");
-  Shape shape = call.shape_with(problem.keys());
-  if (averages) shape[shape.size() - 3] = std::min<Index>(call.leading.back(), 1);
-  const Tensor weights = Tensor::empty(shape, call.compute());
-  if (weights.numel() > 0)
-    backend::attention_weights(problem, weights, weights.operand(call.leading));
-  frame.give(weights);
 }
 
 }  // namespace flash::binding

@@ -26,11 +26,10 @@ std::string device_name();
 AtenTensorHandle allocate(const Shape& shape, const Shape& strides, std::int32_t dtype);
 void zero(const Tensor& dense);
 
-void attention_forward(const Problem& problem);
+// `weights` is the tensor behind `problem.weights`.
+void attention_forward(const Problem& problem, const std::optional<Tensor>& weights);
 // `bias_grads` are the tensors behind `gradients.biases`.
 void attention_backward(const Call& call, const Gradients& gradients, const Biases& bias_grads);
-// The heads that share a slice of `weights` are averaged. It is in the compute type.
-void attention_weights(const Problem& problem, const Tensor& result, const Operand& weights);
 // out = left * right + bias, and then the epilogue. `out` is not empty.
 void multiply(Factor left, Factor right, const std::optional<Tensor>& bias, Factor out,
               const Epilogue& then);

@@ -30,13 +30,14 @@ class Frame {
 };
 
 using Kernel = void(Frame&);
-Kernel attention_forward, attention_backward, attention_weights, linear_forward, linear_backward;
+Kernel attention_forward, attention_backward, attention_with_weights, linear_forward,
+    linear_backward;
 
-#define FLASH_OPERATORS(X)                    \
-  X("attention", attention_forward)           \
-  X("attention_backward", attention_backward) \
-  X("attention_weights", attention_weights)   \
-  X("linear", linear_forward)                 \
+#define FLASH_OPERATORS(X)                            \
+  X("attention", attention_forward)                   \
+  X("attention_backward", attention_backward)         \
+  X("attention_with_weights", attention_with_weights) \
+  X("linear", linear_forward)                         \
   X("linear_backward", linear_backward)
 
 // A call from torch's dispatcher.

@@ -1,11 +1,11 @@
 """The choices that rest on measurements: the instruction set, and whose product is the faster."""
 
-import math
 import os
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from flash_ext import _torch
 from flash_ext.errors import ArgumentError
@@ -16,12 +16,12 @@ _own_product: dict[torch.dtype, str] = {}
 # The multiply-adds from which a product repays the Python around our operator, without and with a
 # backward. Where the product is torch's, only the backward gains, by leaving out idle rows.
 _LEAST_WORK = {
-    "always": (2**14, 2**16),
-    "unless_thin": (2**19, 2**25),
+    "always": (2**17, 2**17),
+    "unless_thin": (2**17, 2**25),
     "for_few_rows": (2**16, 2**27),
-    "never": (math.inf, 2**27),
+    "never": (2**62, 2**27),
 }
-_FEW_ROWS = 16
+_THIN = 16
 
 
 def choose_instruction_set(extension: Any) -> None:
@@ -52,17 +52,25 @@ def linear_beats_torch(x: Tensor, weight: Tensor, autocast: torch.dtype | None) 
     when = _own_product.get(autocast or weight.dtype, "never") if weight.is_cpu else "never"
     learns = torch.is_grad_enabled() and (weight.requires_grad or x.requires_grad)
     least = _LEAST_WORK[when][learns]
-    if least == math.inf or x.is_nested or weight.dim() != 2:
-        return False
-    if torch.compiler.is_compiling():  # one graph serves all lengths
+    if is_dynamo_compiling():  # one graph serves all lengths
         return (learns or when != "for_few_rows") and 256 * weight.numel() >= least
-    outputs, inputs = weight.shape
-    elements = x.numel()
-    if elements * outputs < least:
+    outputs, elements = weight.size(0), x.numel()
+    if type(elements) is not int or elements * outputs < least or weight.dim() != 2:
         return False
-    few_rows = elements < _FEW_ROWS * inputs
-    if learns:
-        return when == "always" or min(outputs, inputs) >= _FEW_ROWS
-    if few_rows:
-        return autocast in (None, weight.dtype)  # autocast would keep its copy of the weight
-    return when == "always" or (when == "unless_thin" and min(outputs, inputs) >= _FEW_ROWS)
+    inputs = weight.shape[1]
+    if not learns and elements < (_THIN // 2 + 1 if when == "for_few_rows" else _THIN) * inputs:
+        # Autocast would keep its copy of the weight, where we make one for each call.
+        return autocast in (None, weight.dtype) and (
+            when != "unless_thin" or weight.numel() >= least
+        )
+    if when == "always":
+        return True
+    is_large = learns or (when == "unless_thin" and elements * outputs >= 8 * least)
+    return is_large and min(outputs, inputs) >= _THIN
+
+
+def dropout_beats_torch(x: Tensor) -> bool:
+    """The same for dropout alone. Compiled graphs and other devices have fast kernels for it."""
+    if torch.compiler.is_compiling() or not (x.is_cpu and x.is_floating_point()) or x.is_nested:
+        return False
+    return x.dtype.itemsize > 1 and x.numel() >= 2**13 and x.is_contiguous()

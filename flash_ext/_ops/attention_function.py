@@ -1,5 +1,6 @@
 """Attention with its derivatives."""
 
+from collections.abc import Sequence
 from operator import itemgetter
 from typing import Any
 
@@ -76,12 +77,17 @@ class FlashAttention(torch.autograd.Function):
             lse_grad = None  # of an empty tensor
         if out_grad is None:
             out_grad = out.new_zeros(()).expand_as(out)
-        needed = ctx.needs_input_grad[: len(DIFFERENTIABLE)]
-        grads = attention_backward.call(
-            (out, state, out_grad, lse_grad, *needed[-len(BIASES) :], *problem)
-        )
-        given = [grad if need else None for grad, need in zip(grads, needed, strict=True)]
-        return *given, *_NO_GRADIENTS
+        grads = gradients(problem, (out, state, out_grad, lse_grad), ctx.needs_input_grad)
+        return *grads, *_NO_GRADIENTS
+
+
+def gradients(
+    problem: tuple[Any, ...], given: tuple[Any, ...], needed: Sequence[bool]
+) -> list[Tensor | None]:
+    """Those of the `DIFFERENTIABLE` fields. `given` are the tensors of `BackwardInputs`."""
+    needed = needed[: len(DIFFERENTIABLE)]
+    grads = attention_backward.call((*given, *needed[-len(BIASES) :], *problem))
+    return [grad if need else None for grad, need in zip(grads, needed, strict=True)]
 
 
 class FlashAttentionBackward(torch.autograd.Function):

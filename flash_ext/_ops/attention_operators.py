@@ -40,7 +40,7 @@ def schema_of(fields: Any) -> str:
     )
 
 
-def _empty_results(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+def empty_results(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     problem = Problem(*arguments)
     query, rows = problem.query, problem.query.shape[:-1]
     state = query.new_empty((*rows, state_width(problem)), dtype=compute_type(query.dtype))
@@ -62,7 +62,7 @@ def _empty_gradients(*arguments: Any) -> tuple[Tensor, ...]:
 
 def portable_forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     problem = Problem(*arguments)
-    out, lse, state = _empty_results(*problem)
+    out, lse, state = empty_results(*problem)
     unrounded, statistics = portable.forward(problem)
     keeps_result = state.shape[-1] > STATE_STATISTICS
     state.copy_(torch.cat([statistics, unrounded], -1) if keeps_result else statistics)
@@ -83,7 +83,7 @@ def portable_backward(*arguments: Any) -> tuple[Tensor, ...]:
 attention = Operator(
     f"attention({schema_of(Problem)}) -> (Tensor, Tensor, Tensor)",
     portable_forward,
-    _empty_results,
+    empty_results,
 )
 """Returns the result, the `(..., L, 1)` logsumexp, and the state that the backward needs."""
 

@@ -1,7 +1,6 @@
-"""The weights of attention, for `MultiheadAttention`'s callers who ask for them.
+"""Attention together with its weights, for `MultiheadAttention`'s callers who ask for them.
 
-The kernels recompute them from the forward's state. This serves plain eager calls, with neither a
-soft cap nor sinks nor grouped heads.
+This serves plain eager calls on our native kernels, with no soft cap, sinks or grouped heads.
 """
 
 from typing import Any
@@ -10,47 +9,62 @@ import torch
 from torch import Tensor
 
 from flash_ext._backends.portable.precision import full_precision
-from flash_ext._ops.attention_function import FlashAttention, restore, save, with_seed
-from flash_ext._ops.attention_operators import schema_of
-from flash_ext._ops.dispatch import Operator
+from flash_ext._ops.attention_function import gradients, restore, save, with_seed
+from flash_ext._ops.attention_operators import empty_results, schema_of
+from flash_ext._ops.dispatch import Operator, needs_grad
 from flash_ext._problem import DIFFERENTIABLE, Problem
 
 
-def _empty_weights(state: Tensor, average: bool, *fields: Any) -> Tensor:
-    *batch, heads, queries, _ = fields[0].shape
-    return state.new_empty(
-        *batch, min(heads, 1) if average else heads, queries, fields[1].shape[-2]
-    )
+def _empty_results(query: Tensor, average: bool, *fields: Any) -> tuple[Tensor, ...]:
+    out, lse, state = empty_results(*fields)
+    *batch, heads, queries, _ = query.shape
+    heads = min(heads, 1) if average else heads
+    return out, lse, state, state.new_empty(*batch, heads, queries, fields[1].shape[-2])
 
 
-attention_weights = Operator(
-    f"attention_weights(Tensor state, bool average, {schema_of(Problem)}) -> Tensor",
+attention_with_weights = Operator(
+    f"attention_with_weights(Tensor on_device, bool average, {schema_of(Problem)})"
+    " -> (Tensor, Tensor, Tensor, Tensor)",
     None,
-    _empty_weights,
+    _empty_results,
 )
-"""Returns `(..., H, L, S)` after dropout, or the mean `(..., 1, L, S)`, in the compute type."""
+"""Adds to attention's results its weights after dropout, in the compute type.
+
+They are `(..., H, L, S)`, or their mean `(..., 1, L, S)`.
+"""
 
 
-class Weights(torch.autograd.Function):
+class AttentionWithWeights(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, state: Tensor, average: bool, *problem: Any) -> Tensor:
+    def forward(ctx: Any, average: bool, *problem: Any) -> tuple[Tensor, Tensor]:
+        out, _, state, weights = attention_with_weights.run((problem[0], average, *problem))
         ctx.average = average
-        save(ctx, problem, state)
-        return attention_weights.run((state, average, *problem))
+        save(ctx, problem, out, state)
+        return out, weights
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        """It runs only if a loss depends on the weights, and then builds those of every head."""
-        fields, (state,) = restore(ctx)
-        problem, grads = Problem(*fields), {}
-        needed = dict(zip(DIFFERENTIABLE, ctx.needs_input_grad[2:], strict=False))
-        if grad is not None:
-            weights = Weights.apply(state, False, *problem._replace(dropout_p=0.0))
-            kept = Weights.apply(state, False, *problem) if problem.dropout_p > 0 else weights
-            terms = kept * (grad / weights.shape[-3] if ctx.average else grad)
-            score_grad = torch.addcmul(terms, weights, terms.sum(-1, keepdim=True), value=-1)
-            grads = _through_scores(problem, score_grad, needed)
-        return None, None, *map(grads.get, Problem._fields)
+    def backward(ctx: Any, *result_grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        fields, (out, state) = restore(ctx)
+        (out_grad, weights_grad), needed = result_grads, ctx.needs_input_grad[1:]
+        grads: dict[str, Any] = {}
+        if out_grad is not None:
+            through_out = gradients(fields, (out, state, out_grad, None), needed)
+            grads.update(zip(DIFFERENTIABLE, through_out, strict=True))
+        if weights_grad is not None:
+            problem = Problem(*fields)
+            score_grad = _score_grad(problem, weights_grad, ctx.average)
+            wanted = dict(zip(DIFFERENTIABLE, needed, strict=False))
+            for name, grad in _through_scores(problem, score_grad, wanted).items():
+                grads[name] = grad if grads.get(name) is None else grads[name] + grad
+        return None, *map(grads.get, Problem._fields)
+
+
+def _score_grad(problem: Problem, grad: Tensor, averaged: bool) -> Tensor:
+    """Only a loss that depends on the weights needs this, which builds those of every head."""
+    _, weights = AttentionWithWeights.apply(False, *problem._replace(dropout_p=0.0))
+    kept = AttentionWithWeights.apply(False, *problem)[1] if problem.dropout_p > 0 else weights
+    terms = kept * (grad / weights.shape[-3] if averaged else grad)
+    return torch.addcmul(terms, weights, terms.sum(-1, keepdim=True), value=-1)
 
 
 def _through_scores(problem: Problem, grad: Tensor, needed: dict[str, bool]) -> dict[str, Tensor]:
@@ -68,6 +82,7 @@ def _through_scores(problem: Problem, grad: Tensor, needed: dict[str, bool]) -> 
 
 def attend_with_weights(problem: Problem, average: bool) -> tuple[Tensor, Tensor]:
     """The result, and the weights that gave it, of which `average` takes the heads' mean."""
-    problem = with_seed(problem)
-    out, _, state = FlashAttention.apply(*problem)
-    return out, Weights.apply(state, average, *problem).to(out.dtype)
+    learns = needs_grad(problem[: len(DIFFERENTIABLE)])
+    problem = with_seed(problem)._replace(for_backward=learns)
+    out, weights = AttentionWithWeights.apply(average, *problem)
+    return out, weights.to(out.dtype)

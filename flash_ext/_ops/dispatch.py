@@ -109,7 +109,7 @@ class Operator:
         if not _torch_sees_operators():
             for extension in native.extensions:
                 if (results := extension.call(self.name, arguments)) is not None:
-                    return results if len(results) > 1 else results[0]
+                    return results
         with _torch.below_autograd():
             return self.overload(*arguments)
 

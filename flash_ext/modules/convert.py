@@ -33,7 +33,7 @@ def convert(model: Model, *, skip_padding: bool = False) -> Model:
 
     - Torch's attention, encoder layers and decoder layers get our classes. A subclass keeps its own
       methods, and reaches ours through `super()`.
-    - A model of transformers gets our attention, if it can take it.
+    - A model of transformers gets our attention if it can take it, and then our dropout too.
     - Linear layers keep their class, and use our product on the calls where that is faster.
 
     Parameters, hooks and an optimizer all stay valid. What changed is logged to "flash_ext" at the
@@ -53,6 +53,8 @@ def convert(model: Model, *, skip_padding: bool = False) -> Model:
         changes[kind] += _change_class(module) or linear.convert(module)
     for part in models.switch_to_ours(model):
         changes[f"attention of {type(part).__name__}"] += 1
+        dropouts = [module for module in part.modules() if type(module) is nn.Dropout]
+        changes["Dropout"] += sum(map(linear.DropoutForward.install, dropouts))
     changes["skipping padding"] = sum(map(_skip_padding, skipping))
 
     name = type(model).__name__

@@ -1,4 +1,4 @@
-"""Sends a linear layer's product to our operator, on the calls where that is faster than torch."""
+"""Sends linear layers and dropout to our operator, on the calls where that is faster than torch."""
 
 from typing import Any
 
@@ -6,15 +6,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from flash_ext import _torch
 from flash_ext._arguments.autocast import autocast_dtype, cast
 from flash_ext._backends import native, tuning
 from flash_ext._ops.linear_function import fused_linear
 from flash_ext._patch import ForwardPatch
 
 
-def _product(x: Any, weight: Any, bias: Any) -> Tensor | None:
+def _product(x: Any, weight: Tensor, bias: Any) -> Tensor | None:
     """`F.linear`'s result, or None if the call is torch's to run or to refuse."""
-    if not (isinstance(x, Tensor) and isinstance(weight, Tensor)):
+    if not isinstance(x, Tensor):
         return None
     dtype = autocast_dtype(x)
     if not tuning.linear_beats_torch(x, weight, dtype) or not native.serves((x, weight, bias)):
@@ -36,10 +37,17 @@ class LinearForward(ForwardPatch):
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
             module = self.module()
-            # A parametrization would compute its weight twice, and a new `forward` must be called.
-            stock = type(module) in _STOCK and type(module).forward is _LINEAR
-            out = _product(input, module.weight, module.bias) if stock else None
-            return type(module).forward(module, input) if out is None else out
+            parameters = _torch.own_parameters(module)
+            # Pruning and parametrizations keep the two elsewhere, and compute them on demand.
+            if (
+                type(module).forward is not _LINEAR
+                or "weight" not in parameters
+                or "bias" not in parameters
+            ):
+                return type(module).forward(module, input)
+            weight, bias = parameters["weight"], parameters["bias"]
+            out = _product(input, weight, bias)
+            return F.linear(input, weight, bias) if out is None else out
         # TorchScript takes `self` for the module.
         return F.linear(input, self.weight, self.bias)  # type: ignore[attr-defined]
 
@@ -51,6 +59,17 @@ class TransposedForward(ForwardPatch):
         module = self.module()
         out = _product(x, module.weight.T, module.bias) if _is_conv1d(module) else None
         return type(module).forward(module, x) if out is None else out
+
+
+class DropoutForward(ForwardPatch):
+    """For `nn.Dropout`, whose pattern torch draws one number at a time."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        module = self.module()
+        drops = module.training and 0 < module.p < 1 and not module.inplace
+        if drops and tuning.dropout_beats_torch(input) and native.serves((input,)):
+            return fused_linear(input, None, dropout_p=float(module.p))
+        return type(module).forward(module, input)
 
 
 _LINEAR = nn.Linear.forward

@@ -164,3 +164,13 @@ def test_it_compiles(skip_padding):
     inputs, kept = padded_batch("right")
     compiled = torch.compile(ours, backend="aot_eager", fullgraph=True)
     assert_same(outcome(compiled, kept, **inputs), outcome(theirs, kept, **inputs))
+
+
+def test_dropout_runs_on_our_operator_and_a_checkpoint_repeats_it():
+    dropout, x = pair(encoder("bert"))[0].train().embeddings.dropout, torch.ones(200, 500)
+    out = torch.utils.checkpoint.checkpoint(dropout, x.requires_grad_(), use_reentrant=False)
+    assert type(out.grad_fn).__name__ == "LinearBackward"
+    assert 0.097 < (out == 0).float().mean() < 0.103
+    torch.testing.assert_close(out.unique(), torch.tensor([0, 1 / 0.9]))
+    assert torch.autograd.grad(out.sum(), x)[0].equal(out)
+    assert dropout.eval()(x) is x

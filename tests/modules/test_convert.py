@@ -30,7 +30,7 @@ def _as_without_half_instructions():
 
 def network(dtype=torch.bfloat16):
     torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(64, 96), nn.ReLU(inplace=True), nn.Linear(96, 64, False)).to(
+    return nn.Sequential(nn.Linear(64, 192), nn.ReLU(inplace=True), nn.Linear(192, 64, False)).to(
         dtype
     )
 
@@ -79,7 +79,7 @@ def test_a_replica_uses_its_own_weights():
     layer = flash_ext.convert(network()[2])
     replica = layer._replicate_for_data_parallel()
     replica.weight, replica.bias = torch.zeros_like(layer.weight), None
-    assert not replica(torch.ones(20, 96).bfloat16()).any()
+    assert not replica(torch.ones(20, 192).bfloat16()).any()
 
 
 def test_the_model_is_freed_without_the_garbage_collector():

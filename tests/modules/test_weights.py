@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import BACKENDS, kernel_work
+from harness import BACKENDS, runs_kernel
 from layers import HEADS, WIDTH, assert_same, tokens, twins
 
 import flash_ext
@@ -34,13 +34,19 @@ def test_against_torch(backend, queries, keys, average, masked, dtype):
     assert_same(*pair, x, memory, memory, device=backend, average_attn_weights=average, **masks)
 
 
-def test_they_take_a_second_pass_of_the_kernels(device):
-    module, x, work = modules()[0].to(device), tokens().to(device), []
-    for need_weights in (False, True):
-        before = kernel_work()
-        module(x, x, x, need_weights=need_weights)
-        work.append(kernel_work() - before)
-    assert work[1] >= 2 * work[0] > 0
+def test_they_come_from_our_operator(device):
+    module, x = modules()[0].to(device), tokens().to(device)
+    with runs_kernel(), torch.profiler.profile() as profile:
+        module(x, x, x)
+    names = {event.name for event in profile.events()}
+    assert "flash_ext::attention_with_weights" in names
+    assert not any("softmax" in name for name in names)
+
+
+def test_the_operator_is_well_formed():
+    x = torch.randn(2, 3, 5, 4)
+    for average in (False, True):
+        torch.library.opcheck(torch.ops.flash_ext.attention_with_weights, (x, average, x, x, x))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

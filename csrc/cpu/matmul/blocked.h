@@ -16,7 +16,7 @@ class alignas(kCacheLine) BlockedProduct {
   // Blocks that stay in the second-level cache, and smaller ones if those leave workers idle.
   static Extent choose_block(const Matmul& job, int workers) {
     const Index rows = job.out.rows, cols = job.out.cols, depth = job.left.cols;
-    Index down = ceil_div(rows, 576), across = ceil_div(cols, 256);
+    Index down = ceil_div(rows, 288), across = ceil_div(cols, 512);
     while (down * across % workers != 0 && down * across < 8 * workers) {
       if (cols / across > std::max(2 * rows / down, kPanelCols)) {
         ++across;

@@ -68,16 +68,12 @@ void backend::zero(const Tensor& dense) {
   std::memset(dense.matrix().data, 0, dense.numel() * size_of(dense.dtype()));
 }
 
-void backend::attention_forward(const Problem& problem) {
+void backend::attention_forward(const Problem& problem, const std::optional<Tensor>&) {
   cpu::kernels().forward(problem, torch_threads());
 }
 
 void backend::attention_backward(const Call& call, const Gradients& gradients, const Biases&) {
   cpu::kernels().backward(call.problem, gradients, torch_threads());
-}
-
-void backend::attention_weights(const Problem& problem, const Tensor&, const Operand& weights) {
-  cpu::kernels().weights(problem, weights, torch_threads());
 }
 
 void backend::multiply(Factor left, Factor right, const std::optional<Tensor>& bias, Factor out,

@@ -43,8 +43,11 @@ AtenTensorHandle backend::allocate(const Shape& shape, const Shape& strides, std
 
 void backend::zero(const Tensor& dense) { unwrapped(dense.handle()).zero_(); }
 
-void backend::attention_forward(const Problem& problem) {
+void backend::attention_forward(const Problem& problem, const std::optional<Tensor>& weights) {
   vulkan::attention_forward(runtime(), problem);
+  if (!problem.weights) return;
+  zero(*weights);
+  vulkan::attention_weights(runtime(), problem);
 }
 
 void backend::attention_backward(const Call& call, const Gradients& gradients,
@@ -64,12 +67,6 @@ void backend::attention_backward(const Call& call, const Gradients& gradients,
     if (const at::Tensor* rows = rows_for(b))
       unwrapped(bias_grads[b]->handle()).copy_(rows->sum_to_size(sizes(bias_grads[b]->shape())));
   }
-}
-
-void backend::attention_weights(const Problem& problem, const Tensor& result,
-                                const Operand& weights) {
-  zero(result);
-  vulkan::attention_weights(runtime(), problem, weights);
 }
 
 void backend::multiply(Factor left, Factor right, const std::optional<Tensor>& bias, Factor out,

@@ -163,10 +163,10 @@ void attention_forward(Device& device, const Problem& problem) {
   const SumPlan plan(
       device.limits(), call.options() | call.result_options(),
       [&](int options) {
-        return *attention_shader(device,
-                                 {call.dtype, gpu::kForward, options, problem.key_width(), width,
-                                  problem.heads, call.longest(false), call.longest(true),
-                                  problem.keeps_result() || size_of(call.dtype) > 2})
+        return *attention_shader(
+                    device, {call.dtype, gpu::kForward, options, problem.key_width(), width,
+                             problem.heads, call.longest(false), call.longest(true),
+                             problem.keeps_result() || problem.weights || size_of(call.dtype) > 2})
                     .shader;
       },
       [&](const Tiling& t) {
@@ -238,7 +238,7 @@ void attention_backward(Device& device, const Problem& problem, const Gradients&
   }
 }
 
-void attention_weights(Device& device, Problem problem, const Operand& weights) {
+void attention_weights(Device& device, Problem problem) {
   // The backward's shader stages two operands of each side, though the second is not used here.
   problem.value = problem.key;
   const AttentionCall call(device, problem);
@@ -252,7 +252,7 @@ void attention_weights(Device& device, Problem problem, const Operand& weights) 
   args.value_width = 0;
   set_lanes(args, 4, 1);
   call.run_rows(launch, gpu::kPrepareBackward, args);
-  BackwardPass(call, gpu::kMaskGradient, Strided(weights), {}, gpu::kWeights)
+  BackwardPass(call, gpu::kMaskGradient, Strided(problem.weights), {}, gpu::kWeights)
       .run({stand_in, {}, statistics.data(), nullptr});
 }
 

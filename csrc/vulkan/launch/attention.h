@@ -10,7 +10,7 @@ void attention_forward(Device& device, const Problem& problem);
 // arrays receive each row's gradient of its sink, and of a number added to all its scores.
 void attention_backward(Device& device, const Problem& problem, const Gradients& gradients,
                         char* sink_rows, char* shift_rows);
-// Adds to `weights`, which is in the compute type, the mean of the heads that share each slice.
-void attention_weights(Device& device, Problem problem, const Operand& weights);
+// Recomputes the weights from the forward's state, and adds them to `problem.weights`.
+void attention_weights(Device& device, Problem problem);
 
 }  // namespace flash::vulkan

@@ -61,8 +61,10 @@ void commit(inout Walk left, inout Walk right, int buffer) {
 // Whether all of [first, first + count) below `end` lies in idle runs.
 bool isIdle(uint first, int count, uint end) {
   bool result = true;
-  EACH(i, (count + kRunRows - 1) / kRunRows)
-    result = and(result, ((int*)args.idle_runs)[min(first + i * kRunRows, end - 1) / kRunRows] != 0);
+  EACH(i, (count + kRunRows - 1) / kRunRows) {
+    const uint row = i == 0 ? first : min(first + i * kRunRows, end - 1);
+    result = and(result, ((int*)args.idle_runs)[row / kRunRows] != 0);
+  }
   return result;
 }
 
@@ -101,10 +103,10 @@ void main(uint3 id : SV_GroupID) {
     commit(left, right, buffer);
     while (true) {
       const int tiles = next < steps.x ? 0 : has(kSkipsSteps) ? step - next : 1;
+      step = next;
+      next = stepBelow(step, steps.x);  // ahead of the fetches, for which its load would wait
       left.fetchEarlier(kLeft, tiles);
       right.fetchEarlier(kRight, tiles);
-      step = next;
-      next = stepBelow(step, steps.x);
       product.add(areaOf(kLeft, buffer), areaOf(kRight, buffer));
       if (step < steps.x) break;
       buffer ^= BUFFERS - 1;

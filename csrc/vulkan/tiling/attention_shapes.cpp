@@ -41,7 +41,10 @@ int registers_of(const Tiling& t) {
   const int in_flight = t.flow == gpu::kDirect ? loads : (t.role == kJoint ? 11 : 10) * t.pieces;
   const int factors =
       t.uses_matrices() ? (6 + 6 * t.team_rows / fragment_rows(t)) * factor_words : 8;
-  return t.words() * (resident + scores + my_rows * per_row + in_flight + factors) +
+  // A large workgroup that overran its budget would halve the number that a processor holds.
+  const int margin =
+      !forward && t.threads > 128 && has(t, gpu::kHides | gpu::kRagged | gpu::kDropout) ? 12 : 0;
+  return margin + t.words() * (resident + scores + my_rows * per_row + in_flight + factors) +
          (forward ? 0 : 12) + 4 * has(t, gpu::kRagged);
 }
 
