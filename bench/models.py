@@ -15,7 +15,7 @@ from bench.report import Row
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROMPT = "The history of the printing press begins with"
+PROMPT = "The history of the printing press begins with paper. "
 
 Call = Callable[[Any], Tensor]
 
@@ -56,14 +56,14 @@ def _text(kind: str, name: str, batch: int, length: int) -> Callable[..., Any]:
     return make
 
 
-def _language_model(name: str, generates: bool) -> Callable[..., Any]:
+def _language_model(name: str, generates: bool, length: int = 128) -> Callable[..., Any]:
     def make(dtype: torch.dtype) -> tuple[nn.Module, Call]:
         model = _load("AutoModelForCausalLM", name, dtype)
         tokenizer = importlib.import_module("transformers").AutoTokenizer.from_pretrained(name)
+        tokens = tokenizer(PROMPT * length, return_tensors="pt").input_ids[:, :length]
         if not generates:
-            tokens = tokenizer(PROMPT * 20, return_tensors="pt").input_ids[:, :128]
             return model, lambda m: m(tokens, labels=tokens, use_cache=False).loss
-        prompt = tokenizer(PROMPT, return_tensors="pt")
+        prompt = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
         options = {
             "min_new_tokens": 32,
             "max_new_tokens": 32,
@@ -114,14 +114,18 @@ CASES = [
         _text("AutoModel", MINILM, 32, 128),
         skip_padding=True,
     ),
-    Case("SmolLM2-135M, generating 32 tokens", _language_model(SMOLLM, True)),
+    Case("SmolLM2-135M, generating 32 tokens after 8", _language_model(SMOLLM, True, 8)),
+    Case("SmolLM2-135M, generating 32 tokens after 256", _language_model(SMOLLM, True, 256)),
     Case(
-        "SmolLM2-135M, generating, against float32",
-        _language_model(SMOLLM, True),
+        "SmolLM2-135M, generating 32 after 8, against float32",
+        _language_model(SMOLLM, True, 8),
         stock_in_float32=True,
     ),
     Case("SmolLM2-135M, training on 128 tokens", _language_model(SMOLLM, False), trains=True),
-    Case("DistilGPT2, generating 32 tokens", _language_model("distilbert/distilgpt2", True)),
+    Case(
+        "DistilGPT2, generating 32 tokens after 8",
+        _language_model("distilbert/distilgpt2", True, 8),
+    ),
     Case("Whisper-tiny, 30 s of sound", _whisper),
     Case("DINOv2-small, 2 images", _dinov2),
     Case("BERT-base, training 8×256 padded", _BERT, trains=True),

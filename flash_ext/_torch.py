@@ -79,6 +79,8 @@ def is_recording_graph() -> bool:
     """Whether no decision may depend on a tensor's values, since the graph has to serve others."""
     if torch.compiler.is_compiling() or is_tracing():
         return True
+    if dispatch_mode_count() == 0 and not in_function_mode():
+        return False
     keys = torch._C._TorchDispatchModeKey
     return bool(
         _active_mode(keys.FAKE) or _recording_mode(keys.PROXY) or _recording_mode(keys.FUNCTIONAL)

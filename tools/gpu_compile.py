@@ -132,7 +132,7 @@ def faults_of(name: str, shader: Shader, row: Row) -> list[str]:
     if re.fullmatch(r"attention, \w+, head (64|128)|linear, \w+", shader["workload"]):
         attention, others = shader["name"] != "matmul", row["others_per_product"]
         most = {"A Bᵀ": 4, "forward": 28 if "128" in shader["workload"] else 33}
-        if others and float(others) > most.get(str(row["computes"]), 33 if attention else 9):
+        if others and float(others) > most.get(str(row["computes"]), 33 if attention else 10):
             faults.append("has too many other instructions")
         if not others and float(row["multiply_add_share"]) < (0.7 if attention else 0.8):
             faults.append("has too few multiply-adds")

@@ -34,16 +34,23 @@ void row_dots(const Matrix a, const Matrix b, T* out) {
 template <class T>
 constexpr int kDotColumns = std::min(4, kLanes<T> / 2);
 
+// In place of a Lookahead, for rows that follow each other in memory and are read only once. Each
+// step fetches as much as it reads, a little further on, which comes close to the memory's speed.
+struct Streamed {
+  static constexpr Index kAhead = 2048;
+};
+
 // Lane r * kCols + k is a[r] . b[k]. Rows of a from `rows` on repeat the last.
-template <class T, int kCols, class Stored>
-FLASH_INLINE Vec<T> dot_lanes(Rows<Stored> a, Index rows, Rows<T> b, Index depth,
-                              Lookahead& lookahead) {
+template <class T, int kCols, class Stored, class Fetch>
+FLASH_INLINE Vec<T> dot_lanes(Rows<Stored> a, Index rows, Rows<T> b, Index depth, Fetch& fetch) {
   constexpr int kRows = kLanes<T> / kCols, kTogether = std::min(4, kRows);
+  constexpr bool kStreams = std::is_same_v<Fetch, Streamed>;
+  constexpr Index kStepBytes = kTogether * kLanes<T> * sizeof(Stored);
   Vec<T> sums[kLanes<T>] = {};
   FLASH_UNROLL for (int first = 0; first < kRows; first += kTogether) {
     if (first >= rows) break;
     // These products are bound by memory, so they fetch for the next one too.
-    lookahead.advance(2 * kTogether * depth * sizeof(Stored));
+    if constexpr (!kStreams) fetch.advance(2 * kTogether * depth * sizeof(Stored));
     const auto add = [&](Index d, Index count) __attribute__((always_inline)) {
       FLASH_UNROLL for (int r = first; r < first + kTogether; ++r) {
         const Vec<T> row = load_as<T>(a[std::min<Index>(r, rows - 1)] + d, count);
@@ -51,7 +58,14 @@ FLASH_INLINE Vec<T> dot_lanes(Rows<Stored> a, Index rows, Rows<T> b, Index depth
       }
     };
     Index d = 0;
-    for (; d + kLanes<T> <= depth; d += kLanes<T>) add(d, kLanes<T>);
+    std::uintptr_t ahead =
+        std::uintptr_t(a[first]) + kTogether * a.stride * sizeof(Stored) + Streamed::kAhead;
+    for (; d + kLanes<T> <= depth; d += kLanes<T>, ahead += kStepBytes) {
+      FLASH_UNROLL for (Index at = 0; at < kStepBytes; at += kCacheLine) {
+        if (kStreams) __builtin_prefetch(reinterpret_cast<const void*>(ahead + at), 0, 2);
+      }
+      add(d, kLanes<T>);
+    }
     if (d < depth) add(d, depth - d);
   }
   return sum_each<T>(sums);
@@ -59,8 +73,8 @@ FLASH_INLINE Vec<T> dot_lanes(Rows<Stored> a, Index rows, Rows<T> b, Index depth
 
 // c[i][j] = a[i] . b[j]. The rows of b hold zeros from `size.depth` to the end of their last
 // vector. Those of c are whole vectors, or else as long as one pass is wide.
-template <class T, int kCols = kDotColumns<T>, class Stored>
-void dots(Rows<Stored> a, Rows<T> b, Extent size, Rows<T> c, Lookahead& lookahead) {
+template <class T, int kCols = kDotColumns<T>, class Stored, class Fetch>
+void dots(Rows<Stored> a, Rows<T> b, Extent size, Rows<T> c, Fetch& fetch) {
   constexpr int kRows = kLanes<T> / kCols;
   Index j = 0;
   for (; j + kCols <= size.cols; j += kCols) {
@@ -68,7 +82,7 @@ void dots(Rows<Stored> a, Rows<T> b, Extent size, Rows<T> c, Lookahead& lookahea
       T results[kLanes<T>];
       const bool packed = c.stride == kCols;
       store(packed ? c[i] : results,
-            dot_lanes<T, kCols>(a.from(i), size.rows - i, b.from(j), size.depth, lookahead));
+            dot_lanes<T, kCols>(a.from(i), size.rows - i, b.from(j), size.depth, fetch));
       for (Index r = 0; !packed && r < std::min<Index>(kRows, size.rows - i); ++r) {
         std::copy_n(results + r * kCols, kCols, c[i + r] + j);
       }
@@ -76,8 +90,7 @@ void dots(Rows<Stored> a, Rows<T> b, Extent size, Rows<T> c, Lookahead& lookahea
   }
   if constexpr (kCols > 1) {
     if (j < size.cols) {
-      dots<T, kCols / 2>(a, b.from(j), {size.rows, size.cols - j, size.depth}, c.from(0, j),
-                         lookahead);
+      dots<T, kCols / 2>(a, b.from(j), {size.rows, size.cols - j, size.depth}, c.from(0, j), fetch);
     }
   }
 }

@@ -29,13 +29,12 @@ class FewRowsAlongSum {
 
   void run(Range rows, Range cols) {
     const Matrix weights = job_.right.transposed();
+    Streamed streamed;
     for (Index j = cols.begin; j < cols.end; j += kCols) {
       const Range some = cols.piece(j, kCols);
-      lookahead_.clear();
-      lookahead_.add(weights.block(cols.piece(some.end, kCols)));
       with_number_type<T>(weights.dtype, [&]<class Stored>() {
         dots<T>(Rows<Stored>{weights.row<Stored>(j), weights.row_stride}, left_,
-                {some.size(), rows.size(), weights.cols}, tile_, lookahead_);
+                {some.size(), rows.size(), weights.cols}, tile_, streamed);
       });
       copy_transposed<T>(tile_.matrix(some.size(), rows.size()), 1, sums_);
       if (job_.bias) copy_rows<T>(job_.bias.block({0, 1}, some), bias_);
@@ -46,7 +45,6 @@ class FewRowsAlongSum {
 
  private:
   const Matmul& job_;
-  Lookahead lookahead_{1};
   RowBuffer<T> left_, tile_, sums_, bias_;
 };
 

@@ -42,8 +42,8 @@ int registers_of(const Tiling& t) {
   const int factors =
       t.uses_matrices() ? (6 + 6 * t.team_rows / fragment_rows(t)) * factor_words : 8;
   // A large workgroup that overran its budget would halve the number that a processor holds.
-  const int margin =
-      !forward && t.threads > 128 && has(t, gpu::kHides | gpu::kRagged | gpu::kDropout) ? 12 : 0;
+  const int extras = has(t, gpu::kHides | gpu::kRagged) + has(t, gpu::kDropout);
+  const int margin = !forward && t.threads > 128 ? 12 * extras : 0;
   return margin + t.words() * (resident + scores + my_rows * per_row + in_flight + factors) +
          (forward ? 0 : 12) + 4 * has(t, gpu::kRagged);
 }
