@@ -3,8 +3,8 @@ import os
 import pytest
 import torch
 from harness import BACKENDS, DEVICES, use_backend, use_device
-from hypothesis import HealthCheck, is_hypothesis_test, settings
-from sampling import quick_sample
+from hypothesis import HealthCheck, settings
+from sampling import is_worth_repeating, quick_sample
 
 from flash_ext import vulkan
 
@@ -36,7 +36,7 @@ def pytest_collection_modifyitems(config, items):
     sample = quick_sample(items)
     wanted = {
         "quick": lambda item: item in sample,
-        "long": lambda item: item not in sample or is_hypothesis_test(item.function),
+        "long": lambda item: item not in sample or is_worth_repeating(item),
         "all": lambda item: True,
     }[config.option.part]
     config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])

@@ -113,7 +113,7 @@ def _row(shader: Shader) -> Row:
 
 def compile_for(chip: gpu_drivers.Chip, quick: bool) -> list[Shader]:
     command = [sys.executable, "-m", "tools.gpu_workloads", *["--quick"] * quick]
-    listed, log = gpu_drivers.run(chip, command, {"RADV_DEBUG": "shaders,asm"})
+    listed, log = gpu_drivers.run(chip, command, {"RADV_DEBUG": "cs,asm"})
     shaders: list[Shader] = json.loads(listed.splitlines()[-1])
     if chip.driver == "radeon":
         for shader, code in zip(shaders, log.split("disasm:\n")[1:], strict=True):

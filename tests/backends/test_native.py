@@ -140,6 +140,7 @@ def test_the_callers_floating_point_mode_is_restored():
     assert (torch.tensor(1e-30) * 1e-10).item() > 0
 
 
+@pytest.mark.long
 def test_the_environment_forces_an_instruction_set():
     code = "import flash_ext; print(flash_ext._C.selected_isa())"
     assert run_python(code, {"FLASH_EXT_ISA": "baseline"}).stdout.strip() == "baseline"

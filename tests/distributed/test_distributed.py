@@ -23,6 +23,7 @@ LOOPBACK = child_environment(GLOO_SOCKET_IFNAME="lo")
         pytest.param("on_vulkan", 2, marks=pytest.mark.vulkan),
     ],
 )
+@pytest.mark.long
 def test_ranks(checks, size, tmp_path):
     script, store = ROOT / "tests/support/ranks.py", tmp_path / "store"
     processes = [
@@ -38,6 +39,7 @@ def test_ranks(checks, size, tmp_path):
             process.kill()
 
 
+@pytest.mark.long
 def test_the_example_under_torchrun():
     launch = [
         "-m",

@@ -33,6 +33,7 @@ def test_keys_with_a_large_offset(backend, dtype, options):
 
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("group", [torch.arange(600) % 2, torch.arange(600) // 300])
+@pytest.mark.long
 def test_groups_of_keys_with_offsets_of_their_own(backend, dtype, group):
     q, k, v = operands((), 80, 600, 32, dtype=dtype)
     offsets = (60 * group[:, None] - 30).to(dtype)

@@ -64,6 +64,7 @@ def test_the_layer_neither_merges_nor_copies_its_masks(mode):
     assert peak_mib(lambda: layer(x, mask, padding).sum().backward()) < 16
 
 
+@pytest.mark.long
 def test_memory_is_flat_over_ten_thousand_calls():
     q, k, v = operands((2,), 20, 20, 8)
     run = step(q, k, v, attn_mask=random(20, 20), dropout_p=0.1)

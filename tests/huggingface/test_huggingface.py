@@ -194,6 +194,7 @@ def test_such_a_model_stays_right_when_compiled_and_with_a_static_cache():
     )
 
 
+@pytest.mark.long
 def test_a_compiled_model():
     (ours, eager), inputs = tiny(CONFIGS["gemma2"]), batch("left")
     compare(

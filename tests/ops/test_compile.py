@@ -80,6 +80,7 @@ def test_opcheck_linear(activation):
     )
 
 
+@pytest.mark.long
 def test_the_layer_compiles_once_for_all_lengths():
     ours, theirs = layers(dtype=torch.float32, activation="gelu")
     compiled = torch.compile(ours, fullgraph=True, dynamic=True)
@@ -240,6 +241,7 @@ UNBACKED = {
     ("name", "how"),
     [(name, how) for name in UNBACKED for how in ("export", "aot_eager")] + [("batch", "inductor")],
 )
+@pytest.mark.long
 def test_sizes_that_depend_on_data(name, how):
     model, x = Kept(UNBACKED[name], layers(activation="gelu")[0]), tokens(5, 3)
     selections = [torch.arange(5) < count for count in (4, 2, 1, 0)]
@@ -271,6 +273,7 @@ def test_fake_strides_are_the_kernels_where_a_size_depends_on_data(order, unback
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.long
 def test_the_override_leaves_no_trace_in_exports_and_caches(mode):
     model, x = Kept(lambda kept, *_: _overridden(kept)), torch.randn(2, 5, 4)
     with flash_ext.override_sdpa():
@@ -326,6 +329,7 @@ def test_symbolic_tracing_treats_the_layer_as_a_leaf():
 
 
 @pytest.mark.parametrize("dynamo", [False, True])
+@pytest.mark.long
 def test_onnx(dynamo, tmp_path):
     import onnxruntime
 

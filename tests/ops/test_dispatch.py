@@ -187,6 +187,7 @@ def test_the_function_itself_under_transforms(transform):
     ("version", "skips"),
     [("2.13.0+cpu", True), ("2.13.1", False), ("2.12.0", False), ("2.13.0a0+git12", False)],
 )
+@pytest.mark.long
 def test_only_a_tested_torch_has_its_tensor_objects_read(version, skips):
     if torch.__version__ >= "2.14":
         pytest.skip("this torch converts its tensors itself")

@@ -30,6 +30,7 @@ def python(*arguments, check=True):
     "page",
     [pytest.param(name, marks=MARKS.get(name, ())) for name, code in SNIPPETS.items() if code],
 )
+@pytest.mark.long
 def test_snippets(page):
     one_rank = {
         "MASTER_ADDR": "127.0.0.1",
@@ -47,6 +48,7 @@ def test_links_lead_somewhere():
             assert (page.parent / target).exists(), f"{page.name}: {target}"
 
 
+@pytest.mark.long
 def test_the_demo_learns_a_file_as_windows_saves_it(device, tmp_path):
     text = tmp_path / "my text.txt"
     text.write_bytes(("Grüße, naïve café!\r\n" * 50).encode("utf-8-sig"))
@@ -67,6 +69,7 @@ def test_the_demo_learns_a_file_as_windows_saves_it(device, tmp_path):
     ("contents", "message"),
     [(None, "cannot read"), (b"", "has 0 characters"), ("é".encode("utf-16"), "is not UTF-8")],
 )
+@pytest.mark.long
 def test_the_demo_names_what_is_wrong_with_a_file(tmp_path, contents, message):
     if contents is not None:
         (tmp_path / "text").write_bytes(contents)
@@ -84,6 +87,7 @@ def test_the_hugging_face_example():
 @pytest.mark.parametrize(
     "command", [("attention", "1x2x33x8", "--causal", "--mask=padding"), ("layer", "1x5x8")]
 )
+@pytest.mark.long
 def test_the_benchmark_writes_json(command, device, tmp_path):
     python(
         "-m",

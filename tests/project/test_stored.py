@@ -38,6 +38,7 @@ def test_a_checkpoint_of_vulkan_tensors(place):
     torch.testing.assert_close(state, expected, check_device=False, rtol=0, atol=0)
 
 
+@pytest.mark.long
 def test_a_new_field_is_one_line_and_leaves_programs_loading(tmp_path):
     """Without the extension, whose build reads the same line."""
     skipped = shutil.ignore_patterns("vulkan", "*.so", "__pycache__")

@@ -55,7 +55,7 @@ def test_one_module_knows_torchs_private_names():
     ours |= {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
     of_named_tuples = {"_fields", "_field_defaults", "_replace", "_asdict"}
     # The methods that subclasses of torch's layers override. TorchScript needs them spelled out.
-    blocks = {"_sa_block", "_ff_block"}
+    blocks = {"_sa_block", "_mha_block", "_ff_block"}
     used = {node.attr for node in attributes if is_private(node.attr)}
     assert used - ours - of_named_tuples - blocks == {"_C", "_attn_implementation"}  # not torch's
     for path, tree in TREES.items():

@@ -1,11 +1,16 @@
 """Cuts the tests in two: a quick sample for `make test`, and the rest for `make test-long`.
 
-The sample has enough cases of each grid of parameters to use every value of every parameter. It
-leaves out the tests that are marked `long`, and gives property tests fewer examples.
+The sample has enough cases of each grid of parameters to use every value of every parameter, up
+to a limit. It leaves out the tests that are marked `long`, and gives property tests fewer examples.
 """
 
 import collections
+import itertools
 import zlib
+
+from hypothesis import is_hypothesis_test
+
+MOST_CASES = 24
 
 
 def _values(item):
@@ -28,4 +33,11 @@ def quick_sample(items):
     for item in items:
         if not item.get_closest_marker("long"):
             grids[item.function].append(item)
-    return {item for cases in grids.values() for item in _covering(cases)}
+    return {
+        item for cases in grids.values() for item in itertools.islice(_covering(cases), MOST_CASES)
+    }
+
+
+def is_worth_repeating(item):
+    """The long run has more examples for a property test, and in CI another Vulkan driver."""
+    return is_hypothesis_test(item.function) or item.get_closest_marker("vulkan") is not None

@@ -144,6 +144,7 @@ def run_rank(rank, store):
 
 
 @pytest.mark.vulkan
+@pytest.mark.long
 def test_two_ranks(tmp_path):
     environment = child_environment(GLOO_SOCKET_IFNAME="lo")
     processes = [

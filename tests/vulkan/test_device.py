@@ -69,6 +69,7 @@ def test_a_step_never_touches_the_host():
     assert change["submissions"] <= 2 < change["barriers"] < change["dispatches"]
 
 
+@pytest.mark.long
 def test_memory_is_flat_over_a_thousand_steps():
     steps = training(GPU, tokens=2)
     take(steps, 5)
@@ -264,6 +265,7 @@ def test_a_forked_child_and_a_lost_device():
     """)
 
 
+@pytest.mark.long
 def test_the_pipeline_cache_survives_damage_and_work_may_be_pending_at_exit(tmp_path):
     code = """
         import torch, flash_ext.vulkan

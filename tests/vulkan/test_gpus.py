@@ -105,6 +105,7 @@ def test_each_driver_s_word_for_a_spill(statistics, spills):
         ("Intel Alchemist", torch.float32, 80),
     ],
 )
+@pytest.mark.long
 def test_a_gpu_s_shapes_and_splits(name, dtype, width):
     with impersonating(name), launched_shaders() as ran:
         exercise(dtype, width)
@@ -134,6 +135,7 @@ def test_shared_memory_that_is_no_power_of_two():
 
 @pytest.mark.vulkan
 @pytest.mark.parametrize("bits", [128, 512])
+@pytest.mark.long
 def test_other_subgroup_sizes(bits):
     if device_limits().kind != _vulkan.DeviceKind.software:
         pytest.skip("only lavapipe has a choice of them")
@@ -165,6 +167,7 @@ def test_a_wrong_layout_is_found_out(matrix_limits):
 
 
 @pytest.mark.vulkan
+@pytest.mark.long
 def test_the_transposed_layout_through_shared_memory(matrix_limits):
     """On lavapipe, this runs the scores as AMD's GPUs do."""
     matrix_limits.layout.transposed, matrix_limits.layout.handover = True, THROUGH_SHARED
@@ -176,6 +179,7 @@ def test_the_transposed_layout_through_shared_memory(matrix_limits):
 
 
 @pytest.mark.vulkan
+@pytest.mark.long
 def test_a_shape_that_spills_gives_way_to_a_smaller_one():
     run_python("""
         import torch

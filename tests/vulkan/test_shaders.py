@@ -62,6 +62,7 @@ def test_the_path_that_the_device_reports_is_the_one_that_runs(dtype):
 
 @on_vulkan
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.long
 def test_long_sums_take_several_dispatches(dtype):
     def check_rounds(shader, run):
         before = shader_runs()

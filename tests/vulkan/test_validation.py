@@ -27,6 +27,7 @@ def validate(code, **settings):
     return result.stdout + result.stderr
 
 
+@pytest.mark.long
 def test_a_training_step_is_synchronised():
     code = """
         import torch, flash_ext
@@ -54,6 +55,7 @@ IN_SHADERS = {
 }
 
 
+@pytest.mark.long
 def test_a_gpu_s_shapes_stay_in_bounds():
     code = """
         import torch
@@ -65,6 +67,7 @@ def test_a_gpu_s_shapes_stay_in_bounds():
     assert "Validation Error" not in found, found
 
 
+@pytest.mark.long
 def test_the_checks_inside_shaders_can_fail():
     code = """
         import torch, flash_ext.vulkan
