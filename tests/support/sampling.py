@@ -1,7 +1,8 @@
 """Cuts the tests in two: a quick sample for `make test`, and the rest for `make test-long`.
 
 The sample has enough cases of each grid of parameters to use every value of every parameter, up
-to a limit. It leaves out the tests that are marked `long`, and gives property tests fewer examples.
+to a limit. It gives property tests fewer examples, and leaves out the tests that are marked `long`.
+Of Vulkan it has only the device's own tests, since a software driver takes seconds for each shader.
 """
 
 import collections
@@ -31,7 +32,8 @@ def _covering(cases):
 def quick_sample(items):
     grids = collections.defaultdict(list)
     for item in items:
-        if not item.get_closest_marker("long"):
+        compiles = item.get_closest_marker("vulkan") and item.path.parent.name != "vulkan"
+        if not (compiles or item.get_closest_marker("long")):
             grids[item.function].append(item)
     return {
         item for cases in grids.values() for item in itertools.islice(_covering(cases), MOST_CASES)

@@ -125,6 +125,7 @@ def test_decoding_halves_with_few_registers(width, flow):
 
 
 @pytest.mark.vulkan
+@pytest.mark.long
 def test_shared_memory_that_is_no_power_of_two():
     """NVIDIA's GPUs have 48 KiB, and half of that limits a team on lavapipe in the same way."""
     limits = device_limits()
@@ -214,6 +215,7 @@ def test_the_driver_s_memory_budget_is_a_limit():
     run_python("""
         import pytest, torch
         from flash_ext.vulkan.extension import _vulkan
+        _vulkan.statistics(0)  # opens the device, which may not have that extension
         _vulkan.simulate_memory_budget(100 << 20)
         with pytest.raises(torch.OutOfMemoryError, match="100 MiB left in the driver's budget"):
             torch.empty(200 << 20, dtype=torch.uint8, device="vulkan")

@@ -87,6 +87,7 @@ def test_long_sums_take_several_dispatches(dtype):
 
 @on_vulkan
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.long
 def test_a_key_s_bias_sums_many_queries_accurately(seed):
     torch.manual_seed(seed)
     check(GPU, random(3, 3000, 16), *operands((1,), 0, 20, 16)[1:], attn_mask=random(20))
@@ -121,6 +122,7 @@ def test_rows_too_far_apart_for_short_offsets():
 @on_vulkan
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.long
 def test_decoding_loads_directly_and_splits_the_keys(dtype, masked):
     q, (_, k, v) = random(8, 1, 64, dtype=dtype), operands((2,), 0, 1001, 64, dtype=dtype)
     mask = torch.arange(1001) % 500 < 170 if masked else None
@@ -134,6 +136,7 @@ def test_decoding_loads_directly_and_splits_the_keys(dtype, masked):
 @on_vulkan
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 @pytest.mark.parametrize("queries", [2, 40])
+@pytest.mark.long
 def test_both_passes_agree_on_huge_scores(dtype, queries):
     """One unit in the last place of such a score would be a factor of e^64 in its weight."""
     q, k, v = (t.detach() for t in operands((2,), queries, 70, 24, dtype=dtype))
@@ -148,6 +151,7 @@ def test_both_passes_agree_on_huge_scores(dtype, queries):
 
 
 @on_vulkan
+@pytest.mark.long
 def test_rounded_weights_still_sum_to_one():
     """Otherwise the values' mean would enter the result, and through delta the gradients."""
     q, k, _ = operands((), 40, 50, 32, dtype=torch.float16)
@@ -157,6 +161,7 @@ def test_rounded_weights_still_sum_to_one():
 
 
 @on_vulkan
+@pytest.mark.long
 def test_the_widest_head():
     check(GPU, *operands((), 3, 40, 4096, 8))
     with pytest.raises(RuntimeError, match="widths up to 4096"):
@@ -199,6 +204,7 @@ def test_results_repeat_and_memory_is_linear():
 
 
 @on_vulkan
+@pytest.mark.long
 def test_each_sample_under_vmap_has_its_own_dropout():
     def per_sample(x):
         torch.manual_seed(0)
