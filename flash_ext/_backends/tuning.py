@@ -1,5 +1,6 @@
 """The choices that rest on measurements: the instruction set, and whose product is the faster."""
 
+import math
 import os
 from typing import Any
 
@@ -13,15 +14,16 @@ from flash_ext.errors import ArgumentError
 _own_product: dict[torch.dtype, str] = {}
 """When the CPU's linear layers run on our product, as a member of the extension's `OwnProduct`."""
 
-# The multiply-adds from which a product repays the Python around our operator, without and with a
-# backward. Where the product is torch's, only the backward gains, by leaving out idle rows.
+# The multiply-adds from which a product repays the Python around our operator: for a few rows, for
+# many, and in training. Where the product is torch's, training still gains by skipping idle rows.
 _LEAST_WORK = {
-    "always": (2**17, 2**17),
-    "unless_thin": (2**17, 2**25),
-    "for_few_rows": (2**16, 2**27),
-    "never": (2**62, 2**27),
+    "always": (2**17, 2**17, 2**17),
+    "unless_thin": (2**18, 2**20, 2**25),
+    "for_few_rows": (2**16, math.inf, 2**27),
+    "never": (math.inf, math.inf, 2**27),
 }
-_THIN = 16
+_FEW_ROWS, _THIN = 8, 16
+_ROWS_IN_A_GRAPH = 64  # which has to serve all lengths
 
 
 def choose_instruction_set(extension: Any) -> None:
@@ -50,23 +52,20 @@ def choose_products(extension: Any) -> None:
 def linear_beats_torch(x: Tensor, weight: Tensor, autocast: torch.dtype | None) -> bool:
     """Whether our linear operator is faster than `F.linear` here."""
     when = _own_product.get(autocast or weight.dtype, "never") if weight.is_cpu else "never"
-    learns = torch.is_grad_enabled() and (weight.requires_grad or x.requires_grad)
-    least = _LEAST_WORK[when][learns]
-    if is_dynamo_compiling():  # one graph serves all lengths
-        return (learns or when != "for_few_rows") and 256 * weight.numel() >= least
-    outputs, elements = weight.size(0), x.numel()
-    if type(elements) is not int or elements * outputs < least or weight.dim() != 2:
+    shape = weight.shape
+    if len(shape) != 2 or min(shape) < (1 if when == "always" else _THIN):
         return False
-    inputs = weight.shape[1]
-    if not learns and elements < (_THIN // 2 + 1 if when == "for_few_rows" else _THIN) * inputs:
-        # Autocast would keep its copy of the weight, where we make one for each call.
-        return autocast in (None, weight.dtype) and (
-            when != "unless_thin" or weight.numel() >= least
-        )
-    if when == "always":
-        return True
-    is_large = learns or (when == "unless_thin" and elements * outputs >= 8 * least)
-    return is_large and min(outputs, inputs) >= _THIN
+    rows = _ROWS_IN_A_GRAPH if is_dynamo_compiling() else x.numel() // shape[1]
+    if type(rows) is not int:
+        return False
+    few, many, training = _LEAST_WORK[when]
+    if torch.is_grad_enabled() and (weight.requires_grad or x.requires_grad):
+        least: float = training
+    elif rows > _FEW_ROWS:
+        least = many
+    else:  # autocast would keep its copy of the weight, where we make one for each call
+        least = few if autocast in (None, weight.dtype) else math.inf
+    return rows * shape[0] * shape[1] >= least
 
 
 def dropout_beats_torch(x: Tensor) -> bool:

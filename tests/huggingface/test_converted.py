@@ -95,7 +95,7 @@ def test_skip_padding_is_refused_before_anything_changes():
     [CONFIGS["llama"], transformers.GPT2Config(vocab_size=50, n_embd=128, n_layer=1, n_head=4)],
 )
 def test_a_language_model_gets_our_attention_and_our_product(config, monkeypatch):
-    monkeypatch.setitem(tuning._LEAST_WORK, "always", (0, 0))
+    monkeypatch.setitem(tuning._LEAST_WORK, "always", (0, 0, 0))
     monkeypatch.setitem(tuning._own_product, torch.float32, "always")
     config = copy.deepcopy(config)
     config.tie_word_embeddings = True

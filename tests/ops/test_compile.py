@@ -125,6 +125,7 @@ def test_the_function_compiles_once_with_every_option():
         torch.testing.assert_close(*results)
 
 
+@pytest.mark.long
 def test_compiled_dropout_draws_anew_and_its_backward_agrees():
     compiled = torch.compile(
         lambda x, v: flash_ext.scaled_dot_product_attention(x, x, v, dropout_p=0.5), fullgraph=True

@@ -52,6 +52,7 @@ def take(steps, count):
     return torch.stack([next(steps) for _ in range(count)]).cpu()
 
 
+@pytest.mark.long
 def test_the_loss_curve_tracks_the_cpus_even_with_dropout():
     ours, theirs = take(training(GPU), 40), take(training("cpu"), 40)
     assert ours[-1] < ours[0] / 2
@@ -143,6 +144,7 @@ def test_resizing_keeps_the_data():
     assert torch.arange(3.0, device=GPU).resize_(1000)[:3].tolist() == [0, 1, 2]
 
 
+@pytest.mark.long
 def test_torchs_own_attention_reaches_our_shaders():
     x, results = torch.randn(2, 9, 16), []
     for device in (GPU, "cpu"):
