@@ -1,4 +1,4 @@
-"""Continues a prompt with a Hugging Face model that runs on flash_ext's attention."""
+"""Continues a prompt with a Hugging Face model that runs on flash_ext's kernels."""
 
 import argparse
 from typing import Any
@@ -14,8 +14,7 @@ parser.add_argument(
 )
 arguments = parser.parse_args()
 
-flash_ext.huggingface.register()
-model: Any = AutoModelForCausalLM.from_pretrained(arguments.model, attn_implementation="tiled")
+model: Any = flash_ext.convert(AutoModelForCausalLM.from_pretrained(arguments.model))
 
 tokenizer: Any = AutoTokenizer.from_pretrained(arguments.model)
 tokens = model.generate(**tokenizer(arguments.prompt, return_tensors="pt"), max_new_tokens=30)

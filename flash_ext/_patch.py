@@ -12,7 +12,8 @@ from flash_ext import _torch
 class ForwardPatch:
     """An object whose `forward`, which a subclass defines, takes the place of a module's.
 
-    It follows the module through `deepcopy` and pickling, and does not keep the module alive.
+    A copy of the module, shallow, deep or pickled, gets a patch of its own. A patch does not keep
+    its module alive.
     """
 
     forward: Callable[..., Any]
@@ -26,7 +27,7 @@ class ForwardPatch:
         if "forward" in module.__dict__:
             return False
         patch = cls(module)
-        module.__dict__["forward"] = patch.forward
+        module.__dict__.update(forward=patch.forward, __reduce_ex__=patch.reduce_module)
         _torch.set_replicator(module, patch.replicate)
         return True
 
@@ -41,5 +42,18 @@ class ForwardPatch:
         self.install(replica)
         return replica
 
+    def reduce_module(self, protocol: int) -> tuple[Any, ...]:
+        """The module's `__reduce_ex__`, which `copy` and `pickle` call."""
+        module = self.module()
+        entries = module.__getstate__().items()
+        state = {k: v for k, v in entries if getattr(v, "__self__", None) is not self}
+        return new_patched, (type(self), type(module)), state
+
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.module(),)
+
+
+def new_patched(patch: type[ForwardPatch], kind: type[nn.Module]) -> nn.Module:
+    """An empty module with a patch. Pickles refer to this function by name."""
+    patch.install(module := kind.__new__(kind))
+    return module

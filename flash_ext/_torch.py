@@ -197,6 +197,11 @@ def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
+@_needs("torch.nn:Module", *_HOOKS)
+def has_pre_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_pre_hooks)
+
+
 @_needs("torch.nn:Module", "_parameters")
 def own_parameters(module: nn.Module) -> dict[str, Any]:
     """Several times quicker than reading them as attributes."""

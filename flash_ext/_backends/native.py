@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, strided  # torch also loads the libraries that the extension links to
-from torch.compiler import is_exporting
+from torch.compiler import is_compiling, is_exporting
 from torch.jit import is_tracing
 from torch.overrides import has_torch_function
 
+from flash_ext import _torch
 from flash_ext._backends import tuning
+from flash_ext._backends.history import History
 from flash_ext._problem import BackwardInputs, Problem
 
 extensions: list[Any] = []
@@ -26,12 +28,24 @@ def add_extension(extension: Any) -> None:
     extensions.append(extension)
 
 
+_function_modes = History(initial=False)
+
+
+def _is_intercepted(tensors: Sequence[Tensor | None]) -> bool:
+    intercepted = has_torch_function(tensors)
+    if is_compiling() or not (intercepted or len(_function_modes.changes) > 1):
+        return intercepted
+    kinds: list[Any] = [type(t) for t in tensors if t is not None and type(t) is not Tensor]
+    by_subclass = any(kind.__torch_function__ is not _torch.no_torch_function for kind in kinds)
+    return _function_modes.recall(_torch.in_function_mode()) or by_subclass
+
+
 def serves(tensors: Sequence[Tensor | None]) -> bool:
     """Whether our native kernels take these.
 
     Tensor subclasses, modes, tracers and the tools behind an export know only torch's operators.
     """
-    if has_torch_function(tensors) or is_exporting() or is_tracing():
+    if _is_intercepted(tensors) or is_exporting() or is_tracing():
         return False
     for tensor in tensors:
         if tensor is None:

@@ -19,7 +19,7 @@ def _empty_results(query: Tensor, average: bool, *fields: Any) -> tuple[Tensor, 
     out, lse, state = empty_results(*fields)
     *batch, heads, queries, _ = query.shape
     heads = min(heads, 1) if average else heads
-    return out, lse, state, state.new_empty(*batch, heads, queries, fields[1].shape[-2])
+    return out, lse, state, state.new_empty(*batch, heads, queries, Problem(*fields).key.shape[-2])
 
 
 attention_with_weights = Operator(

@@ -23,6 +23,8 @@ class Linear(torch.autograd.Function):
         saved = (None, out, x if weight is None else product)[activation]
         if activation != Activation.GELU:  # whose second derivative recomputes the product
             x, bias = x if ctx.needs_input_grad[1] else None, None
+            if weight is not None and not ctx.needs_input_grad[0]:
+                weight = weight.new_zeros(()).expand_as(weight)  # as in torch, it may then change
         ctx.save_for_backward(x, weight, saved, seed, bias)
         if product is not None:
             ctx.mark_non_differentiable(product)

@@ -11,6 +11,7 @@ from typing import Any
 from torch import nn
 
 from flash_ext import _torch
+from flash_ext.errors import ArgumentError
 from flash_ext.huggingface import attention, lazy_mask
 from flash_ext.huggingface.attention import NAME
 
@@ -46,6 +47,9 @@ def switch_to_ours(module: nn.Module) -> list[nn.Module]:
         return []
     if isinstance(module, library.PreTrainedModel) and _can_switch(module):
         register()
+        for part in module.modules():
+            if isinstance(part, library.PreTrainedModel):
+                part._tiled_replaces = part.config._attn_implementation or "eager"
         module.set_attn_implementation(NAME)
         return [module] * _is_ours(module)
     return [model for child in module.children() for model in switch_to_ours(child)]
@@ -107,6 +111,11 @@ def _prepare(model: Any) -> None:
         if _drop_text_keywords not in _torch.forward_hooks(module):
             module.register_forward_pre_hook(_drop_text_keywords, with_kwargs=True)
 
+    for part in model.modules():
+        is_watched = _mind_weights in _torch.forward_hooks(part)
+        if hasattr(part, "set_attn_implementation") and not is_watched:
+            part.register_forward_pre_hook(_mind_weights, with_kwargs=True)
+
     used = any(_is_ours(m) or not hasattr(m, "config") for m in attentions.values())
     if not (used or _is_part(model) or hasattr(model, "_warned_of_unused_attention")):
         model._warned_of_unused_attention = True
@@ -153,3 +162,22 @@ def _text_self_attention(model: Any, attentions: dict[str, nn.Module]) -> set[nn
 def _drop_text_keywords(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
     """Runs before the module adds options of its own, so that those are still honoured."""
     return args, {k: v for k, v in kwargs.items() if k not in _TEXT_KEYWORDS or v is False}
+
+
+def _mind_weights(model: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    """Some models keep `output_attentions` from their attention, and would return no weights."""
+    wanted = kwargs.get("output_attentions")
+    if not (model.config.output_attentions if wanted is None else wanted):
+        return
+    if not any(_is_ours(m) and _interface_callers(m.__class__) for m in model.modules()):
+        return
+    if (earlier := getattr(model, "_tiled_replaces", None)) is None:
+        raise ArgumentError(
+            f'attn_implementation="{NAME}" cannot honour output_attentions: use "eager"'
+        )
+    model.set_attn_implementation(earlier)
+    warnings.warn(
+        f"{type(model).__name__} was asked for output_attentions, so it goes back to its "
+        f'"{earlier}" attention. Call flash_ext.convert again when it no longer needs them.',
+        stacklevel=1,
+    )

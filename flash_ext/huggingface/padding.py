@@ -48,12 +48,16 @@ class SkipPadding(ForwardPatch):
         padded, is_all_it_hides = _padding_of(attention_mask)
         if padded is None:
             return forward(layer, hidden_states, attention_mask, *args, **kwargs)
-        if not is_all_it_hides or _needs_rows(layer, args, kwargs):
+        length = hidden_states.shape[1]  # the mask may also cover a prefix of keys
+        packs = (
+            is_all_it_hides and padded.shape[1] == length and not _needs_rows(layer, args, kwargs)
+        )
+        if not packs or (on_host := padded.cpu()).all():
             out = forward(layer, hidden_states, attention_mask, *args, **kwargs)
-            return _on_first(out, lambda states: states.masked_fill(padded[..., None], 0))
+            return _on_first(out, lambda states: states.masked_fill(padded[:, -length:, None], 0))
 
         batch = hidden_states.shape[0]
-        packing = Packing(padded.cpu().expand(batch, -1), hidden_states.device)
+        packing = Packing(on_host.expand(batch, -1), hidden_states.device)
 
         def pack(tensor: Tensor) -> Tensor:
             return packing.pack(tensor.expand(batch, *tensor.shape[1:]))[None]
@@ -72,7 +76,9 @@ def _on_first(out: Any, function: Any) -> Any:
 def _needs_rows(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether something else in this call goes by the batch's shape."""
     chunked = getattr(layer, "chunk_size_feed_forward", 0) > 0
-    return chunked or any(arg is not None for arg in (*args, kwargs.get("cu_seq_lens_q")))
+    # PEFT's hooks can give each row an adapter of its own.
+    hooked = any(_torch.has_pre_hooks(part) for part in layer.modules() if part is not layer)
+    return chunked or hooked or any(arg is not None for arg in (*args, kwargs.get("cu_seq_lens_q")))
 
 
 def _padding_of(mask: Tensor) -> tuple[Tensor | None, bool]:

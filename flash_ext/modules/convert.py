@@ -62,8 +62,8 @@ def convert(model: Model, *, skip_padding: bool = False) -> Model:
         _log.info("convert changed %s: %s", name, summary)
     else:
         warnings.warn(
-            f"flash_ext.convert changed nothing in {name}: it has no attention module or linear "
-            "layer that is not converted already",
+            f"flash_ext.convert changed nothing in {name}: its attention modules and linear "
+            "layers, if it has any, are converted already or have a forward of their own",
             stacklevel=2,
         )
     return model

@@ -12,10 +12,14 @@ from flash_ext._backends import native, tuning
 from flash_ext._ops.linear_function import fused_linear
 from flash_ext._patch import ForwardPatch
 
+_PLAIN = (nn.Parameter, Tensor)
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_LINEAR = nn.Linear.forward
+
 
 def _product(x: Any, weight: Tensor, bias: Any) -> Tensor | None:
     """`F.linear`'s result, or None if the call is torch's to run or to refuse."""
-    if not isinstance(x, Tensor):
+    if not isinstance(x, Tensor) or type(weight) not in _PLAIN or weight.dtype not in _DTYPES:
         return None
     dtype = autocast_dtype(x)
     if not tuning.linear_beats_torch(x, weight, dtype) or not native.serves((x, weight, bias)):
@@ -39,10 +43,8 @@ class LinearForward(ForwardPatch):
             module = self.module()
             parameters = _torch.own_parameters(module)
             # Pruning and parametrizations keep the two elsewhere, and compute them on demand.
-            if (
-                type(module).forward is not _LINEAR
-                or "weight" not in parameters
-                or "bias" not in parameters
+            if not (
+                _has_torchs_forward(module) and "weight" in parameters and "bias" in parameters
             ):
                 return type(module).forward(module, input)
             weight, bias = parameters["weight"], parameters["bias"]
@@ -72,8 +74,10 @@ class DropoutForward(ForwardPatch):
         return type(module).forward(module, input)
 
 
-_LINEAR = nn.Linear.forward
-_STOCK = (nn.Linear, nn.modules.linear.NonDynamicallyQuantizableLinear)
+def _has_torchs_forward(module: nn.Module) -> bool:
+    """Whether its class has `nn.Linear`'s forward, and nothing hides its weight."""
+    kind = type(module)
+    return kind.forward is _LINEAR and not (hasattr(kind, "weight") or "weight" in module.__dict__)
 
 
 def _is_conv1d(module: nn.Module) -> bool:
@@ -83,6 +87,6 @@ def _is_conv1d(module: nn.Module) -> bool:
 
 def convert(module: nn.Module) -> bool:
     """Whether this was a linear layer that had torch's `forward` until now."""
-    if type(module) in _STOCK:
+    if type(module).forward is _LINEAR:
         return LinearForward.install(module)
     return _is_conv1d(module) and TransposedForward.install(module)

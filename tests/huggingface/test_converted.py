@@ -174,3 +174,35 @@ def test_dropout_runs_on_our_operator_and_a_checkpoint_repeats_it():
     torch.testing.assert_close(out.unique(), torch.tensor([0, 1 / 0.9]))
     assert torch.autograd.grad(out.sum(), x)[0].equal(out)
     assert dropout.eval()(x) is x
+
+
+@pytest.mark.parametrize(
+    "config", [CONFIGS["llama"], transformers.GPT2Config(n_embd=32, n_layer=1, n_head=4)]
+)
+def test_a_call_that_asks_for_the_weights_gets_them_or_an_error(config):
+    (ours, theirs), tokens = pair(config), batch("none")["input_ids"]
+    with pytest.warns(UserWarning, match='goes back to its "eager" attention'):
+        weights = ours(tokens, output_attentions=True).attentions
+    assert_same(weights, theirs(tokens, output_attentions=True).attentions)
+    theirs.set_attn_implementation("tiled")
+    with pytest.raises(ArgumentError, match="cannot honour output_attentions"):
+        theirs(tokens, output_attentions=True)
+
+
+@pytest.mark.parametrize("feature", ["prefix", "adapter by row", "no token"])
+def test_skip_padding_where_packing_cannot_serve(feature):
+    models = pair(
+        encoder("bert"), transformers.AutoModelForSequenceClassification, skip_padding=True
+    )
+    (inputs, _), logits = padded_batch("right"), []
+    if feature == "no token":
+        assert not models[0].bert(inputs["input_ids"], 0 * inputs["attention_mask"])[0].any()
+        return
+    settings = peft.PrefixTuningConfig(task_type="SEQ_CLS", num_virtual_tokens=3)
+    if feature == "adapter by row":
+        settings = peft.LoraConfig(target_modules=["query"], init_lora_weights=False)
+        inputs["adapter_names"] = ["default", "__base__", "default"]
+    for model in models:
+        torch.manual_seed(0)
+        logits.append([peft.get_peft_model(model, settings).eval()(**inputs).logits])
+    assert_same(*logits)

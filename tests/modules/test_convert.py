@@ -1,5 +1,6 @@
 """`convert` sends linear layers to our product, and everything else about them stays."""
 
+import contextlib
 import copy
 import gc
 import inspect
@@ -14,6 +15,8 @@ import torch
 from layers import outcome
 from torch import nn
 from torch.nn.utils import parametrizations, prune
+from torch.nn.utils._per_sample_grad import call_for_per_sample_grads
+from torch.utils.checkpoint import checkpoint
 
 import flash_ext
 from flash_ext import _C
@@ -73,6 +76,57 @@ def test_a_copy_uses_its_own_weights(duplicate):
     nn.init.zeros_(original[0].weight)
     del original
     assert products_of(assert_as_float32, model, X) == 6
+
+
+def test_a_shallow_copy_outlives_the_original_and_may_get_weights_of_its_own():
+    layer, x = copy.copy(flash_ext.convert(network()[2])), torch.ones(20, 192).bfloat16()
+    assert products_of(layer, x) == 1
+    other = copy.copy(layer)
+    other._parameters = {"weight": nn.Parameter(torch.zeros_like(layer.weight)), "bias": None}
+    assert layer(x).any()
+    assert not other(x).any()
+
+
+def test_a_weight_that_the_backward_does_not_need_may_change():
+    layers = flash_ext.convert(network()[0]), network()[0]
+    for layer in layers:
+        out = layer(X.detach())
+        with torch.no_grad():
+            layer.weight.mul_(0.5)
+        out.sum().backward()
+    torch.testing.assert_close(*(layer.weight.grad for layer in layers))
+
+
+class PassThrough(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize(
+    "modes", [(PassThrough, contextlib.nullcontext), (contextlib.nullcontext, PassThrough)]
+)
+@pytest.mark.parametrize(
+    "make", [network, lambda: nn.TransformerEncoderLayer(64, 2, 64).bfloat16()]
+)
+def test_a_checkpoint_repeats_its_forward_whatever_the_mode(modes, make):
+    model, grads = flash_ext.convert(make()), []
+    for run in (model, lambda x: checkpoint(model, x, use_reentrant=False)):
+        torch.manual_seed(0)
+        with modes[0]():
+            loss = run(X).square().sum()
+        with modes[1]():
+            grads.append(torch.autograd.grad(loss, X))
+    torch.testing.assert_close(*grads, rtol=0, atol=0)
+
+
+def test_weights_that_only_torch_can_read():
+    layer = flash_ext.convert(nn.Linear(512, 512, dtype=torch.cfloat))
+    assert layer(torch.ones(600, 512, dtype=torch.cfloat)).is_complex()
+    layer = flash_ext.convert(network()[0])
+    call_for_per_sample_grads(layer)(X).sum().backward()
+    assert len(layer.weight.grad_sample) == len(X)
+    layer.__dict__["weight"] = torch.zeros_like(layer.weight)
+    assert layer(X).equal(layer.bias.expand(2, 20, -1))
 
 
 def test_a_replica_uses_its_own_weights():

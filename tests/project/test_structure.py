@@ -9,6 +9,7 @@ import pytest
 from harness import ROOT, run_python
 
 from flash_ext import _C
+from flash_ext._problem import Problem
 from flash_ext.vulkan.extension import _vulkan
 
 PACKAGE = ROOT / "flash_ext"
@@ -41,6 +42,17 @@ def test_imports_run_one_way():
         own = path.parts[0].removesuffix(".py")
         used = {name.split(".")[1] for name in imported(tree) if name.startswith("flash_ext.")}
         assert all(level[name] < level[own] for name in used - {own}), path
+
+
+@pytest.mark.parametrize(
+    ("sources", "prefix"),
+    [("csrc/torch/*.cpp", r"given\."), ("flash_ext/_backends/portable/*.py", r"problem\.")],
+)
+def test_no_back_end_overlooks_a_field(sources, prefix):
+    text = "".join(path.read_text() for path in ROOT.glob(sources))
+    unread = {name for name in Problem._fields if not re.search(rf"{prefix}{name}\b", text)}
+    # The portable tiles read `masks`, and leave the state's width to their operator.
+    assert unread <= ({"mask", "second_mask", "for_backward"} if "portable" in sources else set())
 
 
 def is_private(name):
