@@ -211,6 +211,25 @@ def test_doubles_are_cut_into_more_submissions():
 
 
 @pytest.mark.vulkan
+@pytest.mark.long
+def test_the_last_resort_against_spills_has_the_forwards_scores():
+    """They are so large here that one bit of difference would ruin the gradients."""
+    run_python("""
+        from test_gpus import GPU, _vulkan, check, device_limits, launched_shaders, operands
+        from test_gpus import use_limits
+        q, k, v = operands((), 40, 50, 64)
+        limits = device_limits()
+        limits.few_shapes, limits.budget.registers, limits.backward_budget.registers = False, 33, 33
+        with use_limits(limits), launched_shaders() as ran:
+            check(GPU, q.detach(), k.detach(), v.detach(), scale=1e4)
+            _vulkan.simulate_spills(1)
+            check(GPU, q, k, v, scale=1e4)
+        rolled = [shader.name for shader in ran if shader.tiling["options"] & 1024]
+        assert rolled == ["attention_backward"], [shader.tiling for shader in ran]
+    """)
+
+
+@pytest.mark.vulkan
 def test_the_driver_s_memory_budget_is_a_limit():
     run_python("""
         import pytest, torch

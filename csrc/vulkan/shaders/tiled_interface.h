@@ -147,7 +147,8 @@ static const int kRagged = 32;       // a width is less than its padded one
 static const int kFrugal = 128;      // spends instructions to save registers
 static const int kHides = 256;       // some score may be hidden
 static const int kWeights = 512;     // kMaskGradient sums the weights instead
-static const int kMaskOptions = 10;  // from this bit on, four for each mask: its type plus 1, or 0
+static const int kRolled = 1024;     // like kFrugal, but as a last resort
+static const int kMaskOptions = 11;  // from this bit on, four for each mask: its type plus 1, or 0
 
 static const int kClear = 0, kMixed = 1, kHidden = 2;  // what a mask does to a tile
 

@@ -181,6 +181,14 @@ std::vector<Shader> candidates(const Limits& limits, const Tiling& wanted, bool 
     if (shape) list.push_back(shape->shader(name));
   }
   if (list.empty()) fail("no tile shape fits this Vulkan device");
+  if (wanted.uses_matrices() || is_direct) return list;
+  // The smallest shape of each flow once more.
+  for (std::size_t i = 0, count = list.size(); i < count; ++i) {
+    Tiling rolled = Tiling::of(list[i]);
+    rolled.options |= gpu::kRolled;
+    if (i + 1 == count || Tiling::of(list[i + 1]).flow != rolled.flow)
+      list.push_back(rolled.shader(name));
+  }
   return list;
 }
 
@@ -233,9 +241,11 @@ Pipelines::Choice attention_shader(Device& device, const AttentionDemand& demand
 
   return device.choose(t.shader(is_direct ? "direct" : "attention"), [&] {
     std::vector<Shader> list = candidates(limits, t, is_direct);
-    if (!limits.few_shapes && (t.options & gpu::kHides) && t.role != gpu::kMaskGradient) {
-      for (Shader& shader : list) shader.variant = "_apart";
-    }
+    if (limits.few_shapes || !has(t, gpu::kHides) || t.role == gpu::kMaskGradient) return list;
+    // See `runAttempts`. Some compilers spill least if the two attempts share their code.
+    const std::size_t count = list.size();
+    if (t.role != kJoint) list.push_back(list.back());
+    for (std::size_t i = 0; i < count; ++i) list[i].variant = "_apart";
     return list;
   });
 }

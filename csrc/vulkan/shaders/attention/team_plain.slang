@@ -53,22 +53,45 @@ struct Own {
     EACH(r, MY_ROWS) EACH(q, width / 4 / TEAM) quads[q * MY_ROWS + r] = myQuad(from, myRow(r), q);
   }
 
+  // A member's part of each of its rows' scores with one streamed row.
+  void partialScores(out real sums[MY_ROWS], Source source, int width, int c, int i) {
+    EACH(q, width / 4 / TEAM) {
+      const real4 streamed = streamedQuad(source, c, i, q);
+      EACH(r, MY_ROWS) {
+        const real4 own = quads[q * MY_ROWS + r];
+        real sum =
+            q == 0 ? strictProduct(own.x, streamed.x) : strictFma(own.x, streamed.x, sums[r]);
+        [ForceUnroll] for (int k = 1; k < 4; ++k)
+          sum = strictFma(own[k], streamed[k], sum);
+        sums[r] = sum;
+      }
+    }
+  }
+
+  // The same sums as below, to the last bit, with fewer registers and more shuffles.
+  [mutating] void multiplyInLoop(inout Scores scores, Source source, int width, int c) {
+    [loop] for (int i = 0; i < TEAM; ++i) {
+      real sums[MY_ROWS];
+      partialScores(sums, source, width, c, i ^ member());
+      EACH(r, MY_ROWS) {
+        [ForceUnroll] for (int bit = 1; bit < 32; bit *= 2) {
+          if (bit < TEAM) sums[r] = joined(sums[r], sums[r], bit);
+        }
+        const real before = scores.get(int2(r, c));
+        if (FLOW == kChunked) sums[r] += before;
+        scores.set(int2(r, c), i == member() ? sums[r] : before);
+      }
+    }
+  }
+
   [mutating] void multiply(inout Scores scores, Source source, int width) {
-    EACH(c, MY_SEEN) {
+    const bool isRolled = OPTIONS != kAnyOptions && has(kRolled);
+    EACH(c, isRolled ? MY_SEEN : 0) multiplyInLoop(scores, source, width, c);
+    EACH(c, isRolled ? 0 : MY_SEEN) {
       real waiting[MY_ROWS * 5];  // for each level of the tree, a sum that lacks its partner
       EACH(i, TEAM) {
         real sums[MY_ROWS];
-        EACH(q, width / 4 / TEAM) {
-          const real4 streamed = streamedQuad(source, c, i, q);
-          EACH(r, MY_ROWS) {
-            const real4 own = quads[q * MY_ROWS + r];
-            real sum =
-                q == 0 ? strictProduct(own.x, streamed.x) : strictFma(own.x, streamed.x, sums[r]);
-            [ForceUnroll] for (int k = 1; k < 4; ++k)
-              sum = strictFma(own[k], streamed[k], sum);
-            sums[r] = sum;
-          }
-        }
+        partialScores(sums, source, width, c, i);
         EACH(r, MY_ROWS) {
           [ForceUnroll] for (int level = 0; level < 5; ++level) {
             const int bit = 1 << level, below = i & 2 * bit - 1;
