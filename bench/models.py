@@ -153,8 +153,9 @@ def _step(model: nn.Module, call: Call, trains: bool) -> measure.Run:
 
 def compare(case: Case, dtype: torch.dtype, seconds: float) -> Row:
     torch.manual_seed(0)
-    stock, call = case.make(dtype)
-    ours = flash_ext.convert(copy.deepcopy(stock), skip_padding=case.skip_padding)
+    loaded, call = case.make(dtype)
+    stock = copy.deepcopy(loaded)  # so that neither reads its weights from a mapped file
+    ours = flash_ext.convert(copy.deepcopy(loaded), skip_padding=case.skip_padding)
     if case.stock_in_float32:
         stock.float()
     with torch.no_grad():
