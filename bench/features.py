@@ -1,4 +1,4 @@
-"""Windows, packing, score options and whole models, each beside the nearest alternative."""
+"""Windows, packing and score options, each beside the nearest alternative."""
 
 import argparse
 import functools
@@ -54,51 +54,6 @@ def _compiled() -> Pair:
     )
 
 
-def _with_model(build: Callable[[Any, str], measure.Run]) -> Pair:
-    import transformers
-
-    flash_ext.huggingface.register()
-    return build(transformers, "tiled"), build(transformers, "sdpa")
-
-
-def _bert(transformers: Any, implementation: str) -> measure.Run:
-    model = transformers.BertForSequenceClassification(
-        transformers.BertConfig(attn_implementation=implementation)
-    )
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
-    mask = torch.arange(512) < torch.tensor([[512], [384], [256], [128]])
-    batch = {
-        "input_ids": torch.randint(1, 30000, (4, 512)) * mask,
-        "attention_mask": mask,
-        "labels": torch.arange(4) % 2,
-    }
-
-    def step() -> None:
-        model(**batch).loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-
-    return step
-
-
-def _llama(transformers: Any, implementation: str) -> measure.Run:
-    sizes = {
-        "hidden_size": 512,
-        "intermediate_size": 1024,
-        "num_attention_heads": 8,
-        "num_key_value_heads": 2,
-    }
-    config = transformers.LlamaConfig(
-        vocab_size=1000,
-        num_hidden_layers=4,
-        max_position_embeddings=4096,
-        attn_implementation=implementation,
-        **sizes,
-    )
-    model, prompt = transformers.LlamaForCausalLM(config).eval(), torch.randint(3, 1000, (1, 2000))
-    return lambda: model.generate(prompt, min_new_tokens=64, max_new_tokens=64, pad_token_id=0)
-
-
 COMPARISONS: list[tuple[str, str, Callable[[], Pair]]] = [
     ("causal window 256, 1×8×8192×64", "SDPA, same mask", lambda: _window(False)),
     ("causal window 256, 1×8×8192×64, forward", "flex_attention", lambda: _window(True)),
@@ -112,8 +67,6 @@ COMPARISONS: list[tuple[str, str, Callable[[], Pair]]] = [
     ("sinks, causal 1×8×2048×64", "our plain kernel", lambda: _option(sinks=torch.zeros(8))),
     ("override_sdpa, causal 2×12×512×64", "SDPA", _overridden),
     ("compiled, causal 2×12×512×64", "compiled SDPA", _compiled),
-    ("BERT-base fine-tuning step, 4×512 padded", '"sdpa"', lambda: _with_model(_bert)),
-    ("small Llama, 64 tokens after 2,000", '"sdpa"', lambda: _with_model(_llama)),
 ]
 
 

@@ -27,7 +27,7 @@ _scalars_of = itemgetter(*map(Problem._fields.index, _SCALARS))
 _in_order = itemgetter(*map((*TENSORS, *_SCALARS).index, Problem._fields))
 # The caller may change these before the backward, as torch allows.
 _COPIED = [index for index, name in enumerate(TENSORS) if name not in (*OPERANDS, "seed")]
-_FOR_BACKWARD = Problem._fields.index("for_backward")
+_SEED, _FOR_BACKWARD = map(Problem._fields.index, ("seed", "for_backward"))
 _NO_GRADIENTS = (None,) * (len(Problem._fields) - len(DIFFERENTIABLE))
 
 
@@ -128,7 +128,7 @@ attention_backward.differentiate(FlashAttentionBackward, higher_derivatives.back
 
 def with_seed(problem: Problem) -> Problem:
     if problem.dropout_p > 0 and problem.seed is None:
-        return problem._replace(seed=dropout_bits.draw_seed())
+        return Problem._make((*problem[:_SEED], dropout_bits.draw_seed(), *problem[_SEED + 1 :]))
     return problem
 
 

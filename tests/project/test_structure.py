@@ -65,7 +65,7 @@ def test_one_module_knows_torchs_private_names():
     ours = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
     ours |= {node.attr for node in attributes if isinstance(node.ctx, ast.Store)}
     ours |= {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
-    of_named_tuples = {"_fields", "_field_defaults", "_replace", "_asdict"}
+    of_named_tuples = {"_fields", "_field_defaults", "_replace", "_asdict", "_make"}
     # The methods that subclasses of torch's layers override. TorchScript needs them spelled out.
     blocks = {"_sa_block", "_mha_block", "_ff_block"}
     used = {node.attr for node in attributes if is_private(node.attr)}
