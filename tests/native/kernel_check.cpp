@@ -68,8 +68,13 @@ void check_attention(DType dtype) {
               value_width = between(1, 40);
   const Index queries = between(1, sometimes() ? 4 : 90),
               keys = between(1, queries < 5 ? 1100 : 230);
-  const Stored q = random(dtype, heads, queries, width),
-               grad = random(dtype, heads, queries, value_width);
+  const Stored q = random(dtype, heads, queries, width);
+  Stored grad = random(dtype, heads, queries, value_width);
+  const Range idle{between(0, queries), sometimes() ? between(0, 2 * queries) : 0};
+  for (Index i = 0; i < Index(grad.size()); ++i) {
+    const Index row = i / value_width % queries;
+    if (row >= idle.begin && row < idle.end) grad.set(i, 0);
+  }
   const Stored k = random(dtype, heads / group, keys, width),
                v = random(dtype, heads / group, keys, value_width);
   const Stored sinks = random(wide, heads, 1, 1), slopes = random(wide, heads, 1, 1);
@@ -101,7 +106,10 @@ void check_attention(DType dtype) {
   if (packed)
     p.sequences.emplace_back(Range{query_cut, queries}, Range{key_cut, keys}, window, sometimes());
   if (!packed && sometimes()) p.masks[0] = mask.operand(heads), g.biases[0] = dmask.operand(heads);
+  Stored mean_weights(wide, heads / group, queries, keys);
+  if (!packed && sometimes()) p.weights = mean_weights.operand(heads);
 
+  std::vector<double> e_mean_weights(mean_weights.size());
   std::vector<double> e_out(out.size()), e_dq(dq.size()), e_dk(dk.size()), e_dv(dv.size()),
       e_dmask(dmask.size());
   for (Index row = 0; row < heads * queries; ++row) {
@@ -127,6 +135,7 @@ void check_attention(DType dtype) {
     }
     for (Index j = seen.begin; j < seen.end && sum > 0; ++j) {
       const double weight = weights[j] / sum, score_grad = weight * (weight_grads[j] - delta / sum);
+      e_mean_weights[(h / group * queries + i) * keys + j] += weight * kept[j] / group;
       if (p.masks[0]) e_dmask[i * keys + j] += score_grad;
       for (Index d = 0, at = (first_key + j) * value_width; d < value_width; ++d) {
         e_out[row * value_width + d] += weight * kept[j] * v.get(at + d);
@@ -140,10 +149,11 @@ void check_attention(DType dtype) {
   }
 
   const Index paired_calls = cpu::counters().paired_calls;
-  fold_groups(p, &g);
+  if (!p.weights) fold_groups(p, &g);
   cpu::kernels().forward(p, some_threads());
   cpu::kernels().backward(p, g, some_threads());
   compare("out", out, e_out, dtype);
+  if (p.weights) compare("weights", mean_weights, e_mean_weights, dtype);
   compare("dq", dq, e_dq, dtype);
   compare("dk", dk, e_dk, dtype);
   compare("dv", dv, e_dv, dtype);
@@ -163,6 +173,7 @@ void check_linear(DType dtype) {
                       product.matrix(),
                       out.matrix(),
                       product.matrix(),
+                      {},
                       {}};
   cpu::kernels().matmul({left.matrix(), right.matrix(), bias.matrix(), product.matrix()}, then,
                         some_threads());
