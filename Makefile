@@ -22,7 +22,7 @@ test: build $(VENV)/requirements-dev.done
 	$(PYTEST) --part quick $(ARGS)
 
 test-long: build $(VENV)/requirements-dev.done ## all that `make test` leaves out
-	$(PYTEST) --part long -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(PYTEST) --part long -n 2 --dist loadfile $(ARGS)
 
 test-download: build $(VENV)/requirements-dev.done
 	$(PYTEST) -m download

@@ -84,7 +84,7 @@ def test_multi_head_attention_forward(how, need_weights, requires_grad):
     for sample in operator_samples("multi_head_attention_forward", requires_grad):
         inputs = (sample.input, *sample.args)
         options = sample.kwargs | {"training": False, "need_weights": need_weights}
-        with runs_kernel(not need_weights):
+        with runs_kernel(how == "ours" or not need_weights):
             results = outcome(Call(ours), *inputs, **options)
         expected = outcome(Call(F.multi_head_attention_forward), *inputs, **options)
         # These samples have scores in the hundreds, which magnify the rounding of the projections.
@@ -114,7 +114,11 @@ def test_modules(kind, how, training):
             with torch.set_grad_enabled(training):
                 with (
                     context(how),
-                    runs_kernel(kind is not nn.MultiheadAttention or bool(extra)),
+                    runs_kernel(
+                        kind is not nn.MultiheadAttention
+                        or bool(extra)
+                        or how in ("ours", "converted")
+                    ),
                 ):
                     results = outcome(ours, *given.args, **given.kwargs, **extra)
                 agree(results, outcome(theirs, *given.args, **given.kwargs, **extra))

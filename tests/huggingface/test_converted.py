@@ -57,7 +57,8 @@ def test_skip_padding(name, side):
     linear.register_forward_hook(lambda _, x, out: seen.append(out.shape[:2].numel()))
     layer.register_forward_hook(lambda _, x, out: seen.append(out[~kept].count_nonzero().item()))
     assert_same(outcome(ours, kept, **inputs), outcome(theirs, kept, **inputs))
-    assert seen[-2:] == [kept.sum(), 0]
+    counts_positions = name == "modernbert" and side == "between"  # in its sliding window
+    assert seen[-2:] == [kept.numel() if counts_positions else kept.sum(), 0]
 
 
 def test_hidden_states_keep_the_batchs_shape_and_checkpointing_works():
