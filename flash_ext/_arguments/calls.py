@@ -66,8 +66,7 @@ def describe(
 
 def dense(tensors: Sequence[Any], enable_gqa: Any, fields: Fields) -> tuple[Tensor, Tensor]:
     """The result, and the `(..., L, 1)` logsumexp if it is wanted."""
-    problem, dtype = describe(tensors, enable_gqa, fields)
-    return _run(problem, dtype)
+    return _run(*describe(tensors, enable_gqa, fields))
 
 
 def packed(

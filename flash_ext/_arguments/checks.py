@@ -12,7 +12,7 @@ from flash_ext._arguments.autocast import autocast_dtype, cast
 from flash_ext._symbolic import match, same_size, surely
 from flash_ext.errors import ArgumentError
 
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 def dense_tensor(name: str, tensor: Any) -> None:
@@ -31,7 +31,7 @@ def same_device(name: str, tensor: Tensor, query: Tensor) -> None:
 def operand_type(query: Tensor, key: Tensor, value: Tensor) -> torch.dtype:
     """The dtype that they share, as they must their device."""
     dtype = query.dtype
-    if dtype not in _DTYPES or key.dtype is not dtype or value.dtype is not dtype:
+    if dtype not in DTYPES or key.dtype is not dtype or value.dtype is not dtype:
         raise ArgumentError(
             "query, key and value must share a dtype among float64, float32, bfloat16 and float16, "
             f"but have {dtype}, {key.dtype} and {value.dtype}"

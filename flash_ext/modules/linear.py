@@ -8,25 +8,25 @@ from torch.nn import functional as F
 
 from flash_ext import _torch
 from flash_ext._arguments.autocast import autocast_dtype, cast
+from flash_ext._arguments.checks import DTYPES
 from flash_ext._backends import native, tuning
 from flash_ext._ops.linear_function import fused_linear
 from flash_ext._patch import ForwardPatch
 
 _PLAIN = (nn.Parameter, Tensor)
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _LINEAR = nn.Linear.forward
 
 
 def _product(x: Any, weight: Tensor, bias: Any) -> Tensor | None:
     """`F.linear`'s result, or None if the call is torch's to run or to refuse."""
-    if not isinstance(x, Tensor) or type(weight) not in _PLAIN or weight.dtype not in _DTYPES:
+    if not isinstance(x, Tensor) or type(weight) not in _PLAIN or weight.dtype not in DTYPES:
         return None
     dtype = autocast_dtype(x)
     if not tuning.linear_beats_torch(x, weight, dtype) or not native.serves((x, weight, bias)):
         return None
     if dtype is not None:
         x, weight, bias = cast(x, dtype), cast(weight, dtype), cast(bias, dtype)
-    if weight.dim() != 2 or x.shape[-1:] != weight.shape[1:]:
+    if x.shape[-1:] != weight.shape[1:]:
         return None
     if (x.dtype, x.device) != (weight.dtype, weight.device):
         return None
