@@ -23,7 +23,7 @@ HEADERS = ROOT / "build/include"
 GENERATED = Path("flash_ext/vulkan/generated")
 # No -march: each file of csrc/cpu/simd names its own target.
 FLAGS = ["-std=c++20", "-g0", "-fvisibility=hidden"]
-VULKAN_FLAGS = [*FLAGS, "-O1"]
+VULKAN_FLAGS = [*FLAGS, "-O2"]
 WARNINGS = ["-Wall", "-Wextra", "-Wno-psabi", *["-Werror"] * ("FLASH_EXT_WERROR" in os.environ)]
 
 

@@ -7,7 +7,8 @@ import argparse
 import dataclasses
 import importlib
 import importlib.util
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,30 +19,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import flash_ext
 from bench import layer, measure
 from bench.attention import Case, Workload
+from bench.peer_process import Maker, PeerProcess
 from bench.report import Row
 
 
-def _cuda_seconds(run: measure.Run) -> float:
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    start.record()
-    run()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) / 1e3
-
-
 def _row(
-    case: object,
-    against: str,
-    ours: measure.Run,
-    other: measure.Run,
-    other_clock: Any,
-    seconds: float,
+    case: object, against: str, ours: measure.Run, other: measure.Run, clock: Any, seconds: float
 ) -> Row:
-    clocks = {
-        "ours": importlib.import_module("flash_ext.vulkan").device_seconds,
-        "other": other_clock,
-    }
+    clocks = {"ours": importlib.import_module("flash_ext.vulkan").device_seconds, "other": clock}
     times = measure.interleaved({"ours": ours, "other": other}, seconds, clocks)
     return {
         "case": str(case),
@@ -51,61 +36,58 @@ def _row(
     }
 
 
-def _under(backend: SDPBackend, run: measure.Run) -> measure.Run:
-    return sdpa_kernel(backend)(run)
+def _beside_cuda(case: object, against: str, make: Maker, seconds: float) -> Row:
+    with PeerProcess(make, "cuda") as peer:
+        return _row(case, against, make("vulkan"), peer.seconds, lambda run: run(), seconds)
+
+
+def _attention(case: Case, backend: str | None, device: str) -> measure.Run:
+    workload = Workload(dataclasses.replace(case, device=device))
+    if device == "vulkan":
+        return workload.run(flash_ext.scaled_dot_product_attention)
+    run = workload.run(F.scaled_dot_product_attention)
+    return sdpa_kernel(getattr(SDPBackend, backend))(run) if backend else run
+
+
+def _linear(shape: tuple[int, int, int], dtype: torch.dtype, device: str) -> measure.Run:
+    x, weight = (torch.randn(n, shape[2]).to(device, dtype) for n in shape[:2])
+    return lambda: F.linear(x, weight)
+
+
+def _layer(case: layer.Case, device: str) -> measure.Run:
+    kind = flash_ext.TransformerEncoderLayer if device == "vulkan" else nn.TransformerEncoderLayer
+    return layer.step(kind, dataclasses.replace(case, device=device))
 
 
 def _attention_rows(case: Case, seconds: float) -> Iterator[Row]:
-    def on(device: str, function: Callable[..., Any], **change: Any) -> measure.Run:
-        return Workload(dataclasses.replace(case, device=device, **change)).run(function)
-
-    ours, theirs = flash_ext.scaled_dot_product_attention, F.scaled_dot_product_attention
-    cuda_rows: list[tuple[dict[str, Any], SDPBackend]] = [
-        ({"forward_only": True}, SDPBackend.FLASH_ATTENTION),
-        ({}, SDPBackend.FLASH_ATTENTION),
-        ({"dtype": "float32"}, SDPBackend.EFFICIENT_ATTENTION),
+    cuda_rows = [
+        (dataclasses.replace(case, forward_only=True), "FLASH_ATTENTION"),
+        (case, "FLASH_ATTENTION"),
+        (dataclasses.replace(case, dtype="float32"), "EFFICIENT_ATTENTION"),
     ]
-    for change, backend in cuda_rows * torch.cuda.is_available():
-        runs = on("vulkan", ours, **change), _under(backend, on("cuda", theirs, **change))
-        yield _row(
-            dataclasses.replace(case, **change),
-            f"CUDA {backend.name.lower()}",
-            *runs,
-            _cuda_seconds,
-            seconds,
-        )
+    for changed, backend in cuda_rows * torch.cuda.is_available():
+        make = partial(_attention, changed, backend)
+        yield _beside_cuda(changed, f"CUDA {backend.lower()}", make, seconds)
+    unfused = Workload(dataclasses.replace(case, device="vulkan")).unfused()
     clock = importlib.import_module("flash_ext.vulkan").device_seconds
     yield _row(
-        case,
-        "unfused, on Vulkan",
-        on("vulkan", ours),
-        Workload(dataclasses.replace(case, device="vulkan")).unfused(),
-        clock,
-        seconds,
+        case, "unfused, on Vulkan", _attention(case, None, "vulkan"), unfused, clock, seconds
     )
 
 
-def _product_rows(seconds: float) -> Iterator[Row]:
-    """A linear layer's products and a decoding step, beside torch's on CUDA."""
-
-    def product(shape: tuple[int, int, int], dtype: torch.dtype, device: str) -> measure.Run:
-        x, weight = (torch.randn(n, shape[2]).to(device, dtype) for n in shape[:2])
-        return lambda: F.linear(x, weight)
-
+def _model_rows(seconds: float) -> Iterator[Row]:
+    """A linear layer's products, a decoding step and a whole layer, beside torch's on CUDA."""
     for shape, dtype in (
         ((4096, 4096, 4096), torch.float16),
         ((4096, 4096, 4096), torch.float32),
         ((1, 16384, 4096), torch.float16),
     ):
-        ours, theirs = (product(shape, dtype, device) for device in ("vulkan", "cuda"))
         name = f"linear, {'×'.join(map(str, shape))}, {str(dtype).removeprefix('torch.')}"
-        yield _row(name, "cuBLAS", ours, theirs, _cuda_seconds, seconds)
+        yield _beside_cuda(name, "cuBLAS", partial(_linear, shape, dtype), seconds)
     case = Case(16, 32, 1, 128, keys=4096, key_heads=8, dtype="float16", forward_only=True)
-    ours = Workload(dataclasses.replace(case, device="vulkan")).run(
-        flash_ext.scaled_dot_product_attention
-    )
-    theirs = Workload(dataclasses.replace(case, device="cuda")).run(F.scaled_dot_product_attention)
-    yield _row(case, "CUDA's default", ours, theirs, _cuda_seconds, seconds)
+    yield _beside_cuda(case, "CUDA's default", partial(_attention, case, None), seconds)
+    whole = layer.Case(8, 2048, 1024, heads=16, dtype="float16")
+    yield _beside_cuda(whole, "torch's layer on CUDA", partial(_layer, whole), seconds)
 
 
 def _aule_rows(seconds: float) -> Iterator[Row]:
@@ -139,7 +121,9 @@ def _aule_rows(seconds: float) -> Iterator[Row]:
 def _host_rows() -> Iterator[Row]:
     """Recording time alone: fewer calls than fill a batch, so the device starts only afterwards."""
     vulkan, x = importlib.import_module("flash_ext.vulkan"), torch.ones(8, 8, device="vulkan")
+    heads = torch.ones(1, 4, 32, 64, device="vulkan")
     runs: dict[str, measure.Run] = {
+        "attention": lambda: flash_ext.scaled_dot_product_attention(heads, heads, heads),
         "add": lambda: x + x,
         "matmul": lambda: x @ x,
         "sum": x.sum,
@@ -149,7 +133,7 @@ def _host_rows() -> Iterator[Row]:
 
         def clock(run: measure.Run) -> float:
             vulkan.synchronize()
-            return measure.wall_seconds(run, 50)
+            return measure.wall_seconds(run, 30)
 
         yield {
             "operator": name,
@@ -173,13 +157,7 @@ def rows(arguments: argparse.Namespace) -> Iterator[Row]:
                 Case(batch, heads, tokens, width, dtype="float16", causal=causal), arguments.seconds
             )
     if torch.cuda.is_available():
-        yield from _product_rows(arguments.seconds)
-        case = layer.Case(8, 2048, 1024, heads=16, dtype="float16")
-        ours = layer.step(
-            flash_ext.TransformerEncoderLayer, dataclasses.replace(case, device="vulkan")
-        )
-        theirs = layer.step(nn.TransformerEncoderLayer, dataclasses.replace(case, device="cuda"))
-        yield _row(case, "torch's layer on CUDA", ours, theirs, _cuda_seconds, arguments.seconds)
+        yield from _model_rows(arguments.seconds)
     if importlib.util.find_spec("aule"):
         yield from _aule_rows(arguments.seconds)
     yield from _host_rows()

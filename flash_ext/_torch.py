@@ -138,6 +138,32 @@ def kernel_of(operator: Any, key: Any) -> Callable[..., Any]:
     return functools.partial(operator._op_dk, key)
 
 
+assert_later = _find("torch:_assert_async")
+norms_of_each = _find("torch:_foreach_norm")
+multiply_each = _find("torch:_foreach_mul_")
+_has_kernel = _find("torch._C:_dispatch_has_kernel_for_dispatch_key")
+_is_in_dispatcher = _find("torch._C:_dispatch_has_kernel")
+_COMPOSITES = ("ImplicitAutograd", "ExplicitAutograd", "ExplicitAutogradNonFunctional")
+
+
+def is_dispatched(operator: Any) -> bool:
+    """Some overloads are TorchScript's alone."""
+    return _is_in_dispatcher(operator.name())
+
+
+def is_composite(operator: Any) -> bool:
+    """Whether torch has a kernel for it that serves every device."""
+    return any(_has_kernel(operator.name(), f"Composite{kind}") for kind in _COMPOSITES)
+
+
+def decomposition_of(name: str) -> Callable[..., Any] | None:
+    """Torch's own, of the operator "name.overload"."""
+    base, _, overload = name.partition(".")
+    table = _find("torch._decomp:decomposition_table")
+    operator = _find(f"torch:ops.aten.{base}.{overload or 'default'}")
+    return table.get(operator) if isinstance(table, dict) else None
+
+
 # Tensors and their subclasses
 
 lazy_clone = _find("torch:_lazy_clone")
@@ -147,6 +173,7 @@ make_wrapper_subclass = _find("torch:Tensor._make_wrapper_subclass")
 no_torch_function = _find("torch._C:_disabled_torch_function_impl")
 outside_subclass_functions = _find("torch._C:DisableTorchFunctionSubclass")
 outside_subclass_dispatch = _find("torch._C:_DisableTorchDispatch")
+tree_leaves = _find("torch.utils._pytree:tree_leaves")
 tree_map_only = _find("torch.utils._pytree:tree_map_only")
 
 _JAGGED = "torch.nested._internal.nested_tensor"
@@ -218,6 +245,7 @@ def set_replicator(module: nn.Module, replicator: Callable[[], nn.Module]) -> No
 # Patches
 
 register_device_module = _find("torch:_register_device_module")
+slot_name = _find("torch._C:_get_privateuse1_backend_name")
 
 
 def _wrap(module: str, name: str, wrapper: Callable[[Any], Any]) -> None:
@@ -234,10 +262,32 @@ def wrap_tensor_printer(wrapper: Callable[[Any], Any]) -> None:
     _wrap("torch._tensor_str", "_tensor_str", wrapper)
 
 
-def add_foreach_device(device: str) -> None:
-    """Optimisers and gradient clipping then default to their multi-tensor forms there."""
-    for module in ("torch.utils._foreach_utils", "torch.optim.optimizer"):
-        _wrap(module, "_get_foreach_kernels_supported_devices", lambda f: lambda: [*f(), device])
+def wrap_default_compiler(wrapper: Callable[[Any], Any]) -> None:
+    _wrap("torch:_TorchCompileInductorWrapper", "__call__", wrapper)
+
+
+def wrap_backward(wrapper: Callable[[Any], Any]) -> None:
+    _wrap("torch.autograd", "_engine_run_backward", wrapper)
+
+
+def wrap_backend_config(wrapper: Callable[[Any], Any]) -> None:
+    _wrap("torch.distributed.distributed_c10d:BackendConfig", "__init__", wrapper)
+
+
+def profile_with_events(device: str) -> None:
+    """Has the profiler time each operator there by two events. It would look for a tracer."""
+
+    def wrapper(initialise: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(initialise)
+        def with_events(profile: Any, *args: Any, **kwargs: Any) -> None:
+            initialise(profile, *args, **kwargs)
+            if getattr(profile, "use_device", None) == device:
+                profile.profiler_kind = torch.autograd.ProfilerState.KINETO_PRIVATEUSE1_FALLBACK
+                profile.kineto_activities = {torch.autograd.ProfilerActivity.CPU}
+
+        return with_events
+
+    _wrap("torch.autograd.profiler:profile", "__init__", wrapper)
 
 
 def multiplies_natively(dtype: torch.dtype) -> bool:

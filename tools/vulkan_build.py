@@ -32,7 +32,9 @@ _FLOATS = ["float32", "float64"]
 _MATRICES = ["float16_matrix", "bfloat16_matrix"]
 _TILED = [*_FLOATS, *_MATRICES]
 MODULES = {
-    **dict.fromkeys(["elementwise", "reduce", "index"], (*_FLOATS, "int64")),
+    **dict.fromkeys(["elementwise", "elementwise_chain", "reduce"], (*_FLOATS, "int64")),
+    **dict.fromkeys(["scan", "sort", "accumulate"], (*_FLOATS, "int64")),
+    **dict.fromkeys(["elementwise_rare", "adam"], tuple(_FLOATS)),
     **dict.fromkeys(
         ["rows", "epilogue", "matvec", "attention_rows", "attention_cover", "idle_runs"],
         tuple(_FLOATS),
@@ -41,6 +43,8 @@ MODULES = {
     **dict.fromkeys(["attention_forward_apart", "attention_backward_apart"], tuple(_TILED)),
     "layout_check": tuple(_MATRICES),
 }
+# A module whose name ends in one of these is its source compiled with a definition.
+_VARIANTS = {"apart": "-DATTEMPTS_APART", "chain": "-DCHAIN", "rare": "-DRARE"}
 
 
 class ToolMissingError(Exception):
@@ -95,8 +99,9 @@ def _compile(compiler: Path, module: str, flavour: str, target: Path) -> None:
     # 41012 lists the capabilities used, and 41017 objects to functions that a shader never calls.
     # 41035 cannot see that a loop to a specialisation constant fills an array.
     flags += ["-warnings-disable", "41012,41017,41035", "-warnings-as-errors", "all"]
-    flags += ["-DATTEMPTS_APART"] if module.endswith("_apart") else []
-    source = SHADERS / f"{module.removesuffix('_apart')}.slang"
+    stem, _, ending = module.rpartition("_")
+    flags += [_VARIANTS[ending]] if ending in _VARIANTS else []
+    source = SHADERS / f"{stem if ending in _VARIANTS else module}.slang"
     unfinished = target.with_suffix(".tmp")
     subprocess.run([compiler, source, *FLAVOURS[flavour], *flags, "-o", unfinished], check=True)
     code = spirv.Module(unfinished.read_bytes())

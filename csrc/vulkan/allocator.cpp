@@ -9,20 +9,23 @@ constexpr Index kSharedBuffer = 32 << 20;
 
 }  // namespace
 
-Allocator::Allocator(const Adapter& adapter, VkDevice device) : adapter_(adapter), device_(device) {
-  statistics.limit = device_memory(adapter);
+Allocator::Allocator(const Adapter& adapter, VkDevice device, Placement where)
+    : adapter_(adapter), device_(device), placement_(where) {
+  statistics.limit = where == Placement::kDevice ? device_memory(adapter) : INT64_MAX;
 }
 
 bool Allocator::grow(VkDeviceSize bytes) {
   // Past its budget a driver still says yes, and then pages in silence or loses the device.
-  if (statistics.reserved + bytes > statistics.limit || bytes > spare_memory(adapter_))
+  if (statistics.reserved + bytes > statistics.limit ||
+      (placement_ == Placement::kDevice && bytes > spare_memory(adapter_)))
     return false;
-  const Buffer created = Buffer::create(adapter_, device_, bytes, Placement::kDevice);
+  const Buffer created = Buffer::create(adapter_, device_, bytes, placement_);
   if (!created) return false;
   const Buffer& buffer = buffers_.emplace_back(created);
   blocks_[buffer.address] = {buffer.address, bytes, &buffer, false};
   free_.insert({bytes, buffer.address});
   statistics.reserved += bytes;
+  statistics.peak_reserved = std::max(statistics.peak_reserved, statistics.reserved);
   return true;
 }
 
@@ -86,6 +89,14 @@ const Allocator::Block& Allocator::block_at(VkDeviceAddress address) const {
     if (block.in_use && address < block.address + block.size) return block;
   }
   fail("a tensor's memory is not on this Vulkan device, or has been freed");
+}
+
+VkDeviceAddress Allocator::address_of_mapped(const void* data) const {
+  for (const Buffer& buffer : buffers_) {
+    const std::uintptr_t offset = std::uintptr_t(data) - std::uintptr_t(buffer.mapped);
+    if (offset < buffer.size) return buffer.address + offset;
+  }
+  return 0;
 }
 
 }  // namespace flash::vulkan

@@ -8,7 +8,7 @@ namespace flash::vulkan {
 enum class Placement {
   kDevice,
   kArguments,  // written by the host and read by shaders: on the device if the host can map it
-  kHost,       // for staging, in either direction
+  kHost,       // for staging and pinned memory, in either direction
 };
 
 struct Buffer {

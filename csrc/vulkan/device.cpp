@@ -23,9 +23,10 @@ std::string mebibytes(std::uint64_t bytes) {
 Device::Device(Adapter& adapter)
     : adapter_(adapter),
       handle_(adapter.open()),
-      allocator_(adapter, handle_),
+      allocator_(adapter, handle_, Placement::kDevice),
       pipelines_(adapter, handle_),
-      queue_(adapter, handle_, pipelines_) {}
+      queue_(adapter, handle_, pipelines_),
+      pinned_(adapter, handle_, queue_) {}
 
 Device& Device::get(int index) {
   if (forked) {
@@ -51,6 +52,21 @@ Device& Device::get(int index) {
   return *open_devices[index];
 }
 
+Device* Device::pinning(const void* data) {
+  for (Device* device : open_devices) {
+    if (!device || forked) continue;
+    const std::lock_guard lock(device->mutex_);
+    if (device->pinned_.holds(data)) return device;
+  }
+  return nullptr;
+}
+
+bool Device::is_any_open() {
+  return std::ranges::any_of(open_devices, [](Device* device) { return device != nullptr; });
+}
+
+bool Device::is_forked() { return forked; }
+
 void Device::finish_all() {
   for (Device* device : open_devices) {
     if (!device || forked) continue;
@@ -65,6 +81,7 @@ char* Device::allocate(std::size_t bytes) {
   const std::lock_guard lock(mutex_);
   VkDeviceAddress address = allocator_.allocate(bytes);
   if (!address) {
+    record_chains();
     queue_.synchronize();
     allocator_.release_unused();
     address = allocator_.allocate(bytes);
@@ -81,30 +98,123 @@ char* Device::allocate(std::size_t bytes) {
   return reinterpret_cast<char*>(address ^ kNotOnHost);
 }
 
+// A block that a chain uses is held back, or its next owner would seem to depend on that chain.
 void Device::free(void* data) {
   if (!data || forked) return;
   const std::lock_guard lock(mutex_);
-  allocator_.free(address_of(data));
+  const Allocator::Block& block = allocator_.block_at(address_of(data));
+  if (is_in_a_chain(block.whole(true))) return held_.push_back(block.address);
+  allocator_.free(block.address);
 }
 
 void Device::empty_cache() {
-  const std::lock_guard lock(mutex_);
-  queue_.synchronize();
-  allocator_.release_unused();
+  locked([&](Queue& queue, Allocator& allocator) {
+    queue.synchronize();
+    allocator.release_unused();
+    pinned_.release_unused();
+  });
 }
 
 void Device::upload(void* to, const void* from, std::size_t bytes) {
   if (bytes == 0) return;
   const std::lock_guard lock(mutex_);
-  queue_.upload(allocator_.block_at(address_of(to)), address_of(to), static_cast<const char*>(from),
-                bytes);
+  const VkDeviceAddress at = address_of(to);
+  queue_.upload(block_for({at, at + bytes, true}), at, static_cast<const char*>(from), bytes);
 }
 
 void Device::download(void* to, const void* from, std::size_t bytes) {
   if (bytes == 0) return;
+  const VkDeviceAddress at = address_of(from);
+  locked([&](Queue& queue, Allocator& allocator) {
+    queue.download(allocator.block_at(at), static_cast<char*>(to), at, bytes);
+  });
+}
+
+char* Device::allocate_pinned(std::size_t bytes) {
   const std::lock_guard lock(mutex_);
-  queue_.download(allocator_.block_at(address_of(from)), static_cast<char*>(to), address_of(from),
-                  bytes);
+  if (char* data = pinned_.allocate(bytes)) return data;
+  fail("Vulkan could not pin " + mebibytes(bytes) + " of the host's memory", Failure::kOutOfMemory);
+}
+
+void Device::free_pinned(void* data) {
+  if (forked) return;
+  const std::lock_guard lock(mutex_);
+  pinned_.free(data);
+}
+
+void Device::upload_pinned(void* to, const void* from, std::size_t bytes) {
+  const std::lock_guard lock(mutex_);
+  const VkDeviceAddress at = address_of(to);
+  pinned_.upload(block_for({at, at + bytes, true}), at, from, bytes);
+}
+
+void Device::download_pinned(void* to, const void* from, std::size_t bytes) {
+  const std::lock_guard lock(mutex_);
+  const VkDeviceAddress at = address_of(from);
+  pinned_.download(block_for({at, at + bytes, false}), to, at, bytes);
+}
+
+void Device::settle_pinned(bool writing) {
+  const std::lock_guard lock(mutex_);
+  pinned_.settle(writing);
+}
+
+void Device::defer(std::string_view flavour, const gpu::Link& link,
+                   std::span<const Footprint> uses) {
+  const std::lock_guard lock(mutex_);
+  queue_.check_alive(VK_SUCCESS, "recording work");
+  Chain& chain = chains_.try_emplace(flavour, flavour).first->second;
+  SmallVector<Footprint, gpu::kOperands> placed;
+  SmallVector<Access, gpu::kOperands> accesses;
+  for (Footprint use : uses) {
+    const Allocator::Block& block = allocator_.block_at(use.access.begin);
+    if (use.is_indirect) use.access = block.whole(use.access.writes);
+    placed.push_back(use);
+    accesses.push_back(use.access);
+  }
+  record_chains_before(accesses, &chain);
+  if (!chain.can_take(placed)) record(chain);
+  chain.add(link, placed);
+}
+
+void Device::record(const Shader& shader, std::span<const std::byte> arguments,
+                    std::span<const Access> accesses, Index groups, double work) {
+  const VkPipeline pipeline = pipelines_.get(shader).handle;
+  queue_.dispatch(pipeline, arguments, accesses, groups, work * shader.cost());
+  ++launches_[pipeline];
+}
+
+void Device::record(Chain& chain) {
+  if (chain.is_empty()) return;
+  chain.hand_over([&](auto... dispatch) { record(dispatch...); });
+  std::erase_if(held_, [&](VkDeviceAddress address) {
+    if (is_in_a_chain(allocator_.block_at(address).whole(true))) return false;
+    allocator_.free(address);
+    return true;
+  });
+}
+
+bool Device::is_in_a_chain(const Access& access) const {
+  return std::ranges::any_of(chains_,
+                             [&](const auto& each) { return each.second.conflicts_with(access); });
+}
+
+void Device::record_chains() {
+  for (auto& [flavour, chain] : chains_) record(chain);
+}
+
+// Work that has nothing to do with a chain overtakes it.
+void Device::record_chains_before(std::span<const Access> accesses, const Chain* except) {
+  for (auto& [flavour, chain] : chains_) {
+    for (const Access& access : accesses) {
+      if (&chain != except && chain.conflicts_with(access)) record(chain);
+    }
+  }
+}
+
+const Allocator::Block& Device::block_for(const Access& access) {
+  record_chains_before({&access, 1});
+  return allocator_.block_at(access.begin);
 }
 
 Pipelines::Choice Device::choose(const Shader& demand,
@@ -115,6 +225,7 @@ Pipelines::Choice Device::choose(const Shader& demand,
 
 std::vector<Device::Compiled> Device::compiled() {
   const std::lock_guard lock(mutex_);
+  record_chains();
   std::vector<Compiled> list;
   for (const auto& [shader, pipeline] : pipelines_.all())
     list.push_back({shader, pipeline, launches_[pipeline.handle]});
@@ -138,13 +249,10 @@ void Launch::submit(const Shader& shader, std::span<const std::byte> arguments, 
                     double work) {
   if (groups == 0) return;
   const std::lock_guard lock(device_.mutex_);
-  for (Access& access : uses_) {
-    const Allocator::Block& block = device_.allocator_.block_at(access.begin);
-    access = {block.address, block.address + block.size, access.writes};
-  }
-  const VkPipeline pipeline = device_.pipelines_.get(shader).handle;
-  device_.queue_.dispatch(pipeline, arguments, uses_, groups, work * shader.cost());
-  ++device_.launches_[pipeline];
+  for (Access& access : uses_)
+    access = device_.allocator_.block_at(access.begin).whole(access.writes);
+  device_.record_chains_before(uses_);
+  device_.record(shader, arguments, uses_, groups, work);
 }
 
 }  // namespace flash::vulkan

@@ -3,7 +3,8 @@
 
 #include <mutex>
 
-#include "vulkan/queue.h"
+#include "vulkan/chain.h"
+#include "vulkan/pinned.h"
 
 namespace flash::vulkan {
 
@@ -18,6 +19,11 @@ class Device {
  public:
   // Opens the device on first use. It stays open, since tensors can outlive any destructor.
   static Device& get(int index);
+  // The open device whose pinned memory this is, or null.
+  static Device* pinning(const void* data);
+  static bool is_any_open();
+  // Whether this process was forked from one that had a device open.
+  static bool is_forked();
   // Lets pending work end, before the process does, and saves the pipeline caches.
   static void finish_all();
 
@@ -29,10 +35,23 @@ class Device {
   void upload(void* to, const void* from, std::size_t bytes);
   void download(void* to, const void* from, std::size_t bytes);
 
-  // Calls `function(queue, allocator)` with the device locked.
+  // Host memory that the device copies to and from by itself. Neither copy waits.
+  char* allocate_pinned(std::size_t bytes);
+  void free_pinned(void* data);
+  void upload_pinned(void* to, const void* from, std::size_t bytes);
+  void download_pinned(void* to, const void* from, std::size_t bytes);
+  // Waits until the host may read pinned memory, or with `writing` change it.
+  void settle_pinned(bool writing);
+
+  // Keeps a small elementwise step back, so that it can share a dispatch with later ones.
+  void defer(std::string_view flavour, const gpu::Link& link, std::span<const Footprint> uses);
+  VkDeviceAddress fault_address() const { return queue_.fault_address(); }
+
+  // Calls `function(queue, allocator)` with the device locked, and all work so far recorded.
   template <class Function>
   auto locked(Function function) {
     const std::lock_guard lock(mutex_);
+    record_chains();
     return function(queue_, allocator_);
   }
 
@@ -53,12 +72,24 @@ class Device {
   friend class Launch;
   explicit Device(Adapter& adapter);
 
+  // These expect the device to be locked.
+  void record(const Shader& shader, std::span<const std::byte> arguments,
+              std::span<const Access> accesses, Index groups, double work);
+  void record(Chain& chain);
+  bool is_in_a_chain(const Access& access) const;
+  void record_chains();
+  void record_chains_before(std::span<const Access> accesses, const Chain* except = nullptr);
+  const Allocator::Block& block_for(const Access& access);
+
   Adapter& adapter_;
   VkDevice handle_;
   std::mutex mutex_;
   Allocator allocator_;
   Pipelines pipelines_;
   Queue queue_;
+  PinnedMemory pinned_;
+  std::map<std::string_view, Chain> chains_;  // by flavour. None depends on another.
+  std::vector<VkDeviceAddress> held_;         // freed blocks that a chain still uses
   std::map<VkPipeline, std::uint64_t> launches_;
 };
 
@@ -90,7 +121,6 @@ class Launch {
   // Both give 0 for null.
   VkDeviceAddress reads(const void* data) { return use(data, false); }
   VkDeviceAddress writes(void* data) { return use(data, true); }
-  VkDeviceAddress fault_address() const { return device_.queue_.fault_address(); }
 
   // `work` is a workgroup's multiply-adds. `bytes` may leave out the unused end of the arguments.
   template <class Args>

@@ -44,6 +44,8 @@ struct Limits {
   double work_per_submission = 0;
   // A software driver takes a second to compile each shader, and gains nothing from large tiles.
   bool few_shapes = false;
+  // Elementwise operators on up to so many elements take less time than a dispatch of their own.
+  int chained_elements = 0;
 
   std::optional<MatrixShape> matrix_for(DType dtype) const {
     if (dtype == DType::kFloat16) return float16_matrix;

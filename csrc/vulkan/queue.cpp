@@ -3,29 +3,27 @@
 #include <cstring>
 #include <utility>
 
+#include "vulkan/faults.h"
+
 namespace flash::vulkan {
 namespace {
 
-constexpr int kDispatchesPerBatch = 64;
+constexpr int kDispatchesPerBatch = 64, kTimestampsPerBatch = 256;
 constexpr std::size_t kStagingBytes = 8 << 20;
 constexpr std::size_t kMostUnordered = 512;
 constexpr VkPipelineStageFlags kOurStages =
     VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT | VK_PIPELINE_STAGE_TRANSFER_BIT;
 constexpr VkAccessFlags kWrites = VK_ACCESS_SHADER_WRITE_BIT | VK_ACCESS_TRANSFER_WRITE_BIT;
 constexpr VkAccessFlags kReads = VK_ACCESS_SHADER_READ_BIT | VK_ACCESS_TRANSFER_READ_BIT;
+constexpr VkAccessFlags kHostAccesses = VK_ACCESS_HOST_READ_BIT | VK_ACCESS_HOST_WRITE_BIT;
 
 }  // namespace
 
 Queue::Queue(const Adapter& adapter, VkDevice device, const Pipelines& pipelines)
     : adapter_(adapter), device_(device), pipelines_(pipelines) {
   vk.GetDeviceQueue(device, adapter.queue_family, 0, &queue_);
-  fault_ = host_buffer(3 * sizeof(std::int64_t), Placement::kHost);
+  fault_ = host_buffer(sizeof(gpu::Fault), Placement::kHost);
   std::memset(fault_.mapped, 0, fault_.size);
-
-  auto queries = FLASH_VK(QueryPoolCreateInfo, QUERY_POOL_CREATE_INFO);
-  queries.queryType = VK_QUERY_TYPE_TIMESTAMP;
-  queries.queryCount = 2;
-  check(vk.CreateQueryPool(device, &queries, nullptr, &timestamps_), "creating timestamps");
 
   const VkDescriptorPoolSize sets{VK_DESCRIPTOR_TYPE_UNIFORM_BUFFER_DYNAMIC,
                                   std::uint32_t(batches_.size())};
@@ -49,6 +47,10 @@ Queue::Queue(const Adapter& adapter, VkDevice device, const Pipelines& pipelines
     check(vk.AllocateCommandBuffers(device, &buffer, &batch.commands), "creating a command buffer");
     const auto fence = FLASH_VK(FenceCreateInfo, FENCE_CREATE_INFO);
     check(vk.CreateFence(device, &fence, nullptr, &batch.fence), "creating a fence");
+    auto queries = FLASH_VK(QueryPoolCreateInfo, QUERY_POOL_CREATE_INFO);
+    queries.queryType = VK_QUERY_TYPE_TIMESTAMP;
+    queries.queryCount = kTimestampsPerBatch;
+    check(vk.CreateQueryPool(device, &queries, nullptr, &batch.timestamps), "creating timestamps");
 
     batch.arguments = host_buffer(kDispatchesPerBatch * kMostArgumentBytes, Placement::kArguments);
     check(vk.AllocateDescriptorSets(device, &set, &batch.set), "creating descriptors");
@@ -68,7 +70,6 @@ Buffer Queue::host_buffer(VkDeviceSize size, Placement where) const {
   return buffer;
 }
 
-// A failed submission may have dropped work, so nothing on the device can be trusted after it.
 void Queue::check_alive(VkResult result, const char* doing) {
   lost_ |= result < VK_SUCCESS;
   check(lost_ ? VK_ERROR_DEVICE_LOST : result, doing);
@@ -99,9 +100,8 @@ void Queue::barrier(VkPipelineStageFlags stages, VkAccessFlags accesses) {
 // A barrier orders everything earlier on the queue, so this list outlives submissions.
 void Queue::order(std::span<const Access> accesses) {
   const auto conflicts = [&](const Access& now) {
-    return std::ranges::any_of(unordered_, [&](const Access& then) {
-      return (now.writes || then.writes) && now.begin < then.end && then.begin < now.end;
-    });
+    return std::ranges::any_of(unordered_,
+                               [&](const Access& then) { return now.conflicts_with(then); });
   };
   if (unordered_.size() > kMostUnordered || std::ranges::any_of(accesses, conflicts)) {
     barrier(kOurStages, kReads | kWrites);
@@ -174,6 +174,16 @@ void Queue::download(const Allocator::Block& block, char* to, VkDeviceAddress fr
   }
 }
 
+void Queue::copy(const Allocator::Block& to_block, VkDeviceAddress to,
+                 const Allocator::Block& from_block, VkDeviceAddress from, std::size_t bytes) {
+  order(std::array{Access{to, to + bytes, true}, Access{from, from + bytes, false}});
+  const Buffer &target = *to_block.buffer, &source = *from_block.buffer;
+  const VkBufferCopy region{from - source.address, to - target.address, bytes};
+  vk.CmdCopyBuffer(recording().commands, source.handle, target.handle, 1, &region);
+  if (target.mapped) barrier(VK_PIPELINE_STAGE_HOST_BIT, kHostAccesses);
+  ++(target.mapped ? counters.downloads : counters.uploads);
+}
+
 void Queue::submit() {
   Batch& batch = batches_[current_];
   if (!batch.recording) return;
@@ -184,44 +194,70 @@ void Queue::submit() {
   info.pCommandBuffers = &batch.commands;
   check_alive(vk.QueueSubmit(queue_, 1, &info, batch.fence), "submitting work");
   batch.pending = true;
+  batch.number = ++submitted_;
   current_ = (current_ + 1) % batches_.size();
   ++counters.submissions;
 }
 
-void Queue::await(Batch& batch) {
-  if (!std::exchange(batch.pending, false)) return;
-  check_alive(vk.WaitForFences(device_, 1, &batch.fence, VK_TRUE, UINT64_MAX), "waiting for work");
+// Returns whether the batch has ended.
+bool Queue::await(Batch& batch, std::uint64_t nanoseconds) {
+  if (!batch.pending) return true;
+  const VkResult result = vk.WaitForFences(device_, 1, &batch.fence, VK_TRUE, nanoseconds);
+  if (result == VK_TIMEOUT) return false;
+  batch.pending = false;
+  check_alive(result, "waiting for work");
   check_alive(vk.ResetFences(device_, 1, &batch.fence), "waiting for work");
+  for (std::uint32_t i = 0; const auto& ticks : std::exchange(batch.ticks, {})) {
+    check_alive(vk.GetQueryPoolResults(device_, batch.timestamps, i++, 1, sizeof *ticks,
+                                       ticks.get(), sizeof *ticks, VK_QUERY_RESULT_64_BIT),
+                "reading timestamps");
+  }
+  return true;
 }
 
 void Queue::synchronize() {
-  barrier(VK_PIPELINE_STAGE_HOST_BIT, VK_ACCESS_HOST_READ_BIT | VK_ACCESS_HOST_WRITE_BIT);
-  submit();
-  for (Batch& batch : batches_) await(batch);
-  ++counters.waits;
-  auto* fault = reinterpret_cast<std::int64_t*>(fault_.mapped);
-  if (std::exchange(fault[0], 0)) {
-    fail("index " + std::to_string(fault[1]) + " is out of range for a dimension of size " +
-             std::to_string(fault[2]) + ", in an earlier embedding, index_select or loss on Vulkan",
-         Failure::kIndex);
+  barrier(VK_PIPELINE_STAGE_HOST_BIT, kHostAccesses);
+  wait_for(mark());
+}
+
+Mark Queue::mark(bool timed) {
+  std::shared_ptr<std::uint64_t> ticks;
+  if (timed) {
+    if (adapter_.timestamp_bits == 0) fail("this Vulkan device has no timestamps");
+    if (recording().ticks.size() == kTimestampsPerBatch) submit();
+    Batch& batch = recording();
+    const std::uint32_t slot = batch.ticks.size();
+    vk.CmdResetQueryPool(batch.commands, batch.timestamps, slot, 1);
+    vk.CmdWriteTimestamp(batch.commands, VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, batch.timestamps,
+                         slot);
+    ticks = batch.ticks.emplace_back(std::make_shared<std::uint64_t>());
   }
+  return {submitted_ + batches_[current_].recording, ticks};
 }
 
-void Queue::mark_time(std::uint32_t mark) {
-  if (adapter_.timestamp_bits == 0) fail("this Vulkan device has no timestamps");
-  vk.CmdResetQueryPool(recording().commands, timestamps_, mark, 1);
-  vk.CmdWriteTimestamp(recording().commands, VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, timestamps_,
-                       mark);
+bool Queue::reach(const Mark& mark, std::uint64_t nanoseconds) {
+  if (mark.batch > submitted_) submit();
+  return std::ranges::all_of(batches_, [&](Batch& batch) {
+    return batch.number > mark.batch || await(batch, nanoseconds);
+  });
 }
 
-double Queue::seconds_between_marks() {
-  synchronize();
-  std::uint64_t ticks[2];
-  check_alive(vk.GetQueryPoolResults(device_, timestamps_, 0, 2, sizeof ticks, ticks,
-                                     sizeof ticks[0], VK_QUERY_RESULT_64_BIT),
-              "reading timestamps");
-  const std::uint64_t valid = ~std::uint64_t{0} >> (64 - adapter_.timestamp_bits);
-  return ((ticks[1] - ticks[0]) & valid) * 1e-9 * adapter_.properties.limits.timestampPeriod;
+bool Queue::has_reached(const Mark& mark) { return reach(mark, 0); }
+
+void Queue::wait_for(const Mark& mark) {
+  reach(mark, UINT64_MAX);
+  ++counters.waits;
+  report(*reinterpret_cast<gpu::Fault*>(fault_.mapped));
+}
+
+double Queue::seconds_between(const Mark& start, const Mark& end) {
+  for (const Mark* each : {&start, &end}) {
+    if (!has_reached(*each)) wait_for(*each);
+  }
+  // The clock wraps around, and the marks may have come in either order.
+  const int unused = 64 - adapter_.timestamp_bits;
+  const std::int64_t ticks = std::int64_t((*end.ticks - *start.ticks) << unused) >> unused;
+  return ticks * 1e-9 * adapter_.properties.limits.timestampPeriod;
 }
 
 }  // namespace flash::vulkan

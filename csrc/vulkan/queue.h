@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <memory>
 #include <span>
 
 #include "vulkan/allocator.h"
@@ -9,10 +10,10 @@
 
 namespace flash::vulkan {
 
-// A block of memory that a command reads or writes.
-struct Access {
-  VkDeviceAddress begin, end;
-  bool writes;
+// A point in a queue's work.
+struct Mark {
+  std::uint64_t batch = 0;               // it is reached when so many batches have ended
+  std::shared_ptr<std::uint64_t> ticks;  // the device's clock at that point, if it was asked for
 };
 
 struct QueueCounters {
@@ -34,13 +35,21 @@ class Queue {
   void upload(const Allocator::Block& block, VkDeviceAddress to, const char* from,
               std::size_t bytes);
   void download(const Allocator::Block& block, char* to, VkDeviceAddress from, std::size_t bytes);
-  // Waits for all work, and reports an index that a shader found out of range.
+  // Between device memory and pinned memory, without the host.
+  void copy(const Allocator::Block& to_block, VkDeviceAddress to,
+            const Allocator::Block& from_block, VkDeviceAddress from, std::size_t bytes);
+  // Waits for all work, and reports a fault that a shader has met.
   void synchronize();
 
-  // The device's clock when the work so far is done: `mark` 0 and 1, then read their distance.
-  void mark_time(std::uint32_t mark);
-  double seconds_between_marks();
+  // The end of the work so far.
+  Mark mark(bool timed = false);
+  // Starts the work before the mark, and does not wait.
+  bool has_reached(const Mark& mark);
+  void wait_for(const Mark& mark);
+  double seconds_between(const Mark& start, const Mark& end);
 
+  // A failed submission may have dropped work, so nothing on the device can be trusted after it.
+  void check_alive(VkResult result, const char* doing);
   VkDeviceAddress fault_address() const { return fault_.address; }
 
   QueueCounters counters;
@@ -51,6 +60,9 @@ class Queue {
     VkCommandBuffer commands;
     VkFence fence;
     VkDescriptorSet set;
+    VkQueryPool timestamps;
+    std::vector<std::shared_ptr<std::uint64_t>> ticks;  // one for each of those that is in use
+    std::uint64_t number = 0;
     Buffer arguments, staging;
     std::size_t argument_bytes = 0, staged_bytes = 0;
     int dispatches = 0;
@@ -64,18 +76,18 @@ class Queue {
   void order(std::span<const Access> accesses);
   VkDeviceSize stage(std::size_t bytes);
   void submit();
-  void await(Batch& batch);
-  void check_alive(VkResult result, const char* doing);
+  bool await(Batch& batch, std::uint64_t nanoseconds = UINT64_MAX);
+  bool reach(const Mark& mark, std::uint64_t nanoseconds);
 
   const Adapter& adapter_;
   VkDevice device_;
   const Pipelines& pipelines_;
   VkQueue queue_;
-  VkQueryPool timestamps_;
   std::array<Batch, 4> batches_;
   std::size_t current_ = 0;
+  std::uint64_t submitted_ = 0;
   std::vector<Access> unordered_;  // since the last barrier
-  Buffer fault_;                   // a flag, an index and its bound
+  Buffer fault_;                   // a gpu::Fault
   bool lost_ = false;
 };
 

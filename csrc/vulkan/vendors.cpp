@@ -57,6 +57,7 @@ Limits with_vendor_rules(Limits limits, const Chip& chip) {
   // its share of this. An integrated one gets less, since it also draws the desktop.
   limits.work_per_submission =
       limits.multiprocessors * (limits.kind == DeviceKind::kIntegrated ? 2.5e8 : 2e9);
+  limits.chained_elements = limits.kind == DeviceKind::kSoftware ? 1 << 11 : 1 << 14;
   return limits;
 }
 

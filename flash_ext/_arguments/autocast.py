@@ -12,7 +12,7 @@ _CASTABLE = (torch.float32, torch.bfloat16, torch.float16)
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
     """The type that autocast gives products on this tensor's device, or None if it is off."""
-    if tensor.is_cpu and not _torch.is_any_autocast_enabled():  # which overlooks MPS
+    if not (_torch.is_any_autocast_enabled() or tensor.is_mps):  # the first overlooks MPS
         return None
     device = tensor.device.type
     if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):

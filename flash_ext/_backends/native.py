@@ -15,7 +15,7 @@ from flash_ext._backends.history import History
 from flash_ext._problem import BackwardInputs, Problem
 
 extensions: list[Any] = []
-"""One for each kind of device. Its `call` answers None for tensors that are not its own."""
+"""The CPU's, then Vulkan's. Each one's `call` answers None for tensors that are not its own."""
 
 load_error: str | None = None
 """Why the CPU's extension is missing, or None if it loaded."""

@@ -106,10 +106,10 @@ class Operator:
 
     def _kernel(self, arguments: tuple[Any, ...]) -> Any:
         # The dispatcher takes longer than a small problem does, so it is skipped where possible.
-        if not _torch_sees_operators():
-            for extension in native.extensions:
-                if (results := extension.call(self.name, arguments)) is not None:
-                    return results
+        if native.extensions and not _torch_sees_operators():
+            extension = native.extensions[0 if arguments[0].is_cpu else -1]
+            if (results := extension.call(self.name, arguments)) is not None:
+                return results
         with _torch.below_autograd():
             return self.overload(*arguments)
 

@@ -71,6 +71,24 @@ def use_limits(limits):
 
 
 @contextlib.contextmanager
+def unchained():
+    """Even small elementwise operators then get the shaders that are specialised for large ones."""
+    limits = device_limits()
+    limits.chained_elements = 0
+    with use_limits(limits):
+        yield
+
+
+@contextlib.contextmanager
+def counted():
+    """A dict that ends up with how the device's statistics grew, and with what fell back."""
+    before, fallbacks, counts = vulkan.statistics(), vulkan.fallback_counts(), {}
+    yield counts
+    counts.update({name: count - before[name] for name, count in vulkan.statistics().items()})
+    counts["fallbacks"] = [k for k, n in vulkan.fallback_counts().items() if n != fallbacks.get(k)]
+
+
+@contextlib.contextmanager
 def launched_shaders():
     """A list that ends up with the shaders that ran."""
     before, ran = [shader.launches for shader in _vulkan.compiled_shaders(0)], []

@@ -1,6 +1,6 @@
 """torch.distributed over gloo does to Vulkan tensors what it does to the CPU's.
 
-Each of two processes runs this file: `python test_collectives.py RANK STORE`.
+Each of two processes runs this file: `python test_collectives.py RANK STORE BACKEND`.
 """
 
 import datetime
@@ -15,7 +15,7 @@ from torch import distributed as dist
 from torch.distributed import _functional_collectives as functional
 from torch.utils._pytree import tree_map_only
 
-from flash_ext import vulkan  # noqa: F401
+from flash_ext import vulkan
 
 
 def collectives(x, rank, async_op):
@@ -103,11 +103,22 @@ def functional_collectives(x, rank):
 
 
 def data_parallel(x, rank):
-    torch.manual_seed(rank)
-    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(3, 2).to(x.device))
-    for _ in range(3):
-        model(x).square().sum().backward()
-    return [parameter.grad for parameter in model.parameters()]
+    grads = []
+    for options in ({}, {"find_unused_parameters": True}, {"gradient_as_bucket_view": True}):
+        torch.manual_seed(rank)
+        layers = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.BatchNorm1d(2).eval())
+        ids = [x.device.index] if x.is_vulkan and options else None
+        model = torch.nn.parallel.DistributedDataParallel(layers.to(x.device), ids, **options)
+        for _ in range(3):
+            model(x.cpu() if ids else x).square().sum().backward()
+        grads += [parameter.grad for parameter in model.parameters()]
+    return grads
+
+
+def objects(x, rank):
+    gathered = [None, None]
+    dist.all_gather_object(gathered, x)
+    return gathered
 
 
 def check_gaps(x):
@@ -120,11 +131,11 @@ def check_gaps(x):
     assert torch.equal(ours.cpu(), expected)
 
 
-def run_rank(rank, store):
+def run_rank(rank, store, backend):
     warnings.simplefilter("ignore")
     timeout = datetime.timedelta(seconds=120)
     dist.init_process_group(
-        "gloo", store=dist.FileStore(store), rank=rank, world_size=2, timeout=timeout
+        backend or None, store=dist.FileStore(store), rank=rank, world_size=2, timeout=timeout
     )
     x = torch.arange(6.0).view(2, 3) + 10 * rank + 1
     for check in (
@@ -134,21 +145,26 @@ def run_rank(rank, store):
         point_to_point,
         functional_collectives,
         data_parallel,
+        objects,
     ):
         ours, theirs = check(x.to("vulkan"), rank), check(x.clone(), rank)
         torch.testing.assert_close(
             ours, tree_map_only(torch.Tensor, lambda t: t.to("vulkan"), theirs)
         )
     check_gaps(x)
+    assert vulkan.fallback_counts() == {}
     dist.destroy_process_group()
 
 
 @pytest.mark.vulkan
 @pytest.mark.long
-def test_two_ranks(tmp_path):
+@pytest.mark.parametrize("backend", ["gloo", ""])
+def test_two_ranks(backend, tmp_path):
     environment = child_environment(GLOO_SOCKET_IFNAME="lo")
     processes = [
-        subprocess.Popen([sys.executable, __file__, str(rank), tmp_path / "store"], env=environment)
+        subprocess.Popen(
+            [sys.executable, __file__, str(rank), tmp_path / "store", backend], env=environment
+        )
         for rank in range(2)
     ]
     try:
@@ -159,4 +175,4 @@ def test_two_ranks(tmp_path):
 
 
 if __name__ == "__main__":
-    run_rank(int(sys.argv[1]), sys.argv[2])
+    run_rank(int(sys.argv[1]), *sys.argv[2:])

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from harness import run_python, runs_kernel
+from harness import ROOT, device_limits, run_python, runs_kernel
 from torch import nn
 from torch.nn import functional as F
 
@@ -80,7 +80,7 @@ def test_memory_is_flat_over_a_thousand_steps():
 
 
 def test_barriers_stand_only_at_dependencies():
-    tensors = [torch.ones(8, device=GPU) for _ in range(6)]
+    tensors = [torch.ones(device_limits().chained_elements + 1, device=GPU) for _ in range(6)]
     tensors[-1].neg_()
     before = vulkan.statistics()["barriers"]
     for tensor in tensors[:-1]:
@@ -228,12 +228,19 @@ def test_out_of_memory_leaves_the_device_usable():
     assert kept.sum().item() == 4
 
 
-def test_no_driver():
-    code = """
+def test_without_a_driver_the_slot_stays_free():
+    code = f"""
         import pytest, torch, flash_ext.vulkan as vulkan
         assert not vulkan.is_available() and "driver" in vulkan.why_unavailable()
         with pytest.raises(RuntimeError, match="no Vulkan device: .*driver"):
             torch.ones(1).to("vulkan")
+        with pytest.raises(RuntimeError, match="no Vulkan device: .*driver"):
+            torch.ones(1, device="vulkan:0")
+        with pytest.raises(RuntimeError, match="map_location='cpu'"):
+            torch.load("{ROOT}/tests/project/stored/vulkan_state.pt")
+        assert torch._C._get_privateuse1_backend_name() == "privateuseone"
+        assert not torch._C._dispatch_has_kernel_for_dispatch_key("aten::mm.out", "PrivateUse1")
+        assert str(torch.accelerator.current_accelerator()) != "vulkan"
         torch.ones(1, requires_grad=True).sum().backward()
     """
     run_python(code, dict.fromkeys(("VK_DRIVER_FILES", "VK_ICD_FILENAMES"), "/nonexistent.json"))

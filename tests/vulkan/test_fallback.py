@@ -80,13 +80,13 @@ def shared_results(x):
 
 def grown_beside_a_view(x):
     out, view = x[3, 2:2], x[0]
-    torch.cumsum(torch.ones(30, device=x.device), 0, out=out)
+    torch.logcumsumexp(torch.ones(30, device=x.device), 0, out=out)
     return out, view
 
 
 def versions(x):
     before = x._version
-    x.sin_().cumsum(0)
+    x.lgamma_().cummax(0)
     return x._version - before
 
 
@@ -94,7 +94,7 @@ def versions(x):
 CALLS = {
     "determinant": determinant,
     "strides of arguments": lambda x: ops.layout(x[1:, ::2].T) + ops.layout(x[1].expand(2, 4)),
-    "strides of results": lambda x: (*torch.linalg.qr(x[:, :2]), x.nonzero(), x.T.sin()),
+    "strides of results": lambda x: (*torch.linalg.qr(x[:, :2]), x.nonzero(), x.T.lgamma()),
     "running statistics": lambda x: torch.batch_norm_update_stats(x[:2], x[2], x[3], 0.5),
     "one running statistic": lambda x: torch.batch_norm_update_stats(x[:2], x[2], None, 0.5),
     "batch norm": batch_norm,
@@ -104,7 +104,9 @@ CALLS = {
     "overlapping arguments": lambda x: ops.write_then_read(x[0], x[:, 1]),
     "one argument twice": lambda x: ops.write_then_read(x, x),
     "overlapping types": lambda x: ops.write_then_read(x[1], x.view(torch.uint8)),
-    "interleaved outputs": lambda x: torch.aminmax(x * 2, dim=0, out=(x[:, 0], x[:, 1])),
+    "interleaved outputs": lambda x: torch.linalg.slogdet(
+        x.expand(4, 4, 4) * 2, out=(x[:, 0], x[:, 1])
+    ),
     "lists": lambda x: ops.negate([x[0]], [None, x[1]], [[x[2, ::2]]]),
     "shared results": shared_results,
     "resized out": lambda x: torch.linalg.inv(x, out=x.new_empty(0)),
@@ -133,8 +135,8 @@ def test_results_and_effects(name):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda x: torch.sin(x.view(-1)[:8], out=x.view(-1)[1:9]), "single memory location"),
-        (lambda x: x[0].expand(4, 4).sin_(), "single memory location"),
+        (lambda x: torch.lgamma(x.view(-1)[:8], out=x.view(-1)[1:9]), "single memory location"),
+        (lambda x: x[0].expand(4, 4).lgamma_(), "single memory location"),
         (lambda x: x.to_sparse(), "no sparse"),
     ],
 )

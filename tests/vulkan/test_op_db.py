@@ -9,6 +9,7 @@ import random
 
 import pytest
 import torch
+from harness import counted
 from test_operators import TOLERANCES
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map
@@ -53,6 +54,7 @@ SKIPS = {
     ],
     "a sample's gradient is zero only by cancellation of terms in the hundreds": ["cov float32"],
     "the CPU leaves a strided `out` unwritten": ["nn.functional.gelu strided_out"],
+    "the CPU writes a strided `out` as contiguous": ["nn.functional.avg_pool3d strided_out"],
     "the CPU reads a strided input as contiguous when given `out`": [
         f"{name} {variant}"
         for name in ("native_batch_norm", "_native_batch_norm_legit")
@@ -182,9 +184,13 @@ def check(variant, op, sample, dtype):
     return True
 
 
-def cases():
+def every_case():
     pairs = [(op, t) for t in DTYPES for op in op_db if t in op.supported_dtypes("cpu")]
-    pairs = [(op, t) for op, t in pairs if not op.name.startswith("jiterator")]  # CUDA only
+    return [(op, t) for op, t in pairs if not op.name.startswith("jiterator")]  # CUDA only
+
+
+def cases():
+    pairs = every_case()
     if not FULL:
         choose = random.Random(0).sample
         pairs = choose([p for p in pairs if p[1] == torch.float32], 150) + choose(
@@ -217,3 +223,17 @@ def test_operator(op, dtype):
     ]
     if not any(compared):
         pytest.skip("there is no sample that the CPU runs")
+
+
+@pytest.mark.long
+def test_most_operators_need_no_fallback():
+    def is_native(op):
+        with counted() as counts:
+            for sample in op.sample_inputs("cpu", torch.float32):
+                args, kwargs = copied(((sample.input, *sample.args), sample.kwargs), "vulkan")
+                op(*args, **kwargs)
+        return not counts["fallbacks"]
+
+    cannot_run = SKIPS["Vulkan has no sparse tensors"] + SKIPS["torch wants the indices on the CPU"]
+    ops = [op for op, dtype in every_case() if dtype == torch.float32]
+    assert sum(is_native(op) for op in ops if op.full_name not in cannot_run) >= 490

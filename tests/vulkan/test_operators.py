@@ -1,7 +1,10 @@
 """Torch's operators on Vulkan against the CPU, with no fallback unless one is the subject."""
 
+import contextlib
+
 import pytest
 import torch
+from harness import unchained
 from hypothesis import given
 from hypothesis import strategies as st
 from oracle import evaluate, moved
@@ -59,6 +62,15 @@ PRIMITIVES = {
     "log softmax": lambda x, y: x.log_softmax(1),
     "layer norm": lambda x, y: F.layer_norm(x, (8,), y[0], y[1]),
     "bare layer norm": lambda x, y: F.layer_norm(x, (3, 8)),
+    "rms norm": lambda x, y: F.rms_norm(x, (8,), y[0], 1e-3) + F.rms_norm(x, (3, 8), eps=1e-6),
+    "variance": lambda x, y: x.var(1) + y.std(),
+    "rotation": lambda x, y: x * y.cos() + x.flip(-1) * y.sin(),
+    "convolution": lambda x, y: F.conv1d(x, y.view(2, 3, 4), y[0, :2], stride=2, padding=3),
+    "grouped convolution": lambda x, y: F.conv2d(
+        x.view(1, 4, 5, 6), y.view(2, 2, 3, 2), groups=2, dilation=(1, 2), padding=1
+    ),
+    "transposed convolution": lambda x, y: F.conv_transpose1d(x, y.view(3, 2, 4), None, 3, 1, 2),
+    "pools": lambda x, y: F.avg_pool2d(x, 2, 1, 1) + F.max_pool2d(x, 2, 1, 1),
     "embedding": lambda x, y: F.embedding(labels(x.flatten(), 3).view(4, -1), y, padding_idx=None),
     "cross-entropy": lambda x, y: F.cross_entropy(
         x.flatten(0, 1), labels(x.flatten(0, 1), 8), ignore_index=7
@@ -73,12 +85,14 @@ PRIMITIVES = {
 @pytest.mark.usefixtures("_no_fallback")
 @pytest.mark.parametrize("name", PRIMITIVES)
 @pytest.mark.parametrize("dtype", TOLERANCES)
-def test_values_and_gradients(name, dtype):
+@pytest.mark.parametrize("chaining", [contextlib.nullcontext, unchained])
+def test_values_and_gradients(name, dtype, chaining):
     arguments = {
         "x": torch.randn(5, 3, 8).to(dtype).requires_grad_(),
         "y": torch.randn(3, 8).to(dtype).requires_grad_(),
     }
-    ours = evaluate(PRIMITIVES[name], arguments, lambda t: moved(t, GPU))
+    with chaining():
+        ours = evaluate(PRIMITIVES[name], arguments, lambda t: moved(t, GPU))
     for label, exact in evaluate(
         PRIMITIVES[name], arguments, lambda t: t.detach().double()
     ).items():
@@ -291,14 +305,11 @@ def test_optimizers_and_clipping(kind, options, foreach):
 @pytest.mark.parametrize(
     "function",
     [
-        lambda x: x.cumsum(1),
-        lambda x: x.sort(0).values,
-        lambda x: x[x > 0],
-        lambda x: x.clone()[:, 1:3].sin_(),
-        lambda x: F.conv1d(x[None], x[:2, :, None]),
+        lambda x: x.cummax(1).values,
+        lambda x: x.clone()[:, 1:3].lgamma_(),
         lambda x: torch.fft.rfft(x) * 2,
-        lambda x: x.long() ** 2,
-        lambda x: x.long() & 5,
+        lambda x: x.long() @ x.long(),
+        lambda x: (x * 1j).var(),
     ],
 )
 def test_other_operators_fall_back(function):

@@ -1,8 +1,8 @@
 // Our operators on Vulkan.
 #include "torch/backend.h"
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/ops/empty.h>
-#include <ATen/ops/empty_strided.h>
 #include <c10/core/DeviceGuard.h>
 
 #include "torch/vulkan/common.h"
@@ -16,14 +16,14 @@ at::Tensor& unwrapped(AtenTensorHandle handle) { return *reinterpret_cast<at::Te
 
 at::IntArrayRef sizes(const Shape& shape) { return {shape.data(), shape.size()}; }
 
-at::Device current() { return {at::kVulkan, device::current_device()}; }
+at::Device current() { return {device::kVulkan, device::current_device()}; }
 vulkan::Device& runtime() { return vulkan::Device::get(device::current_device()); }
 
 // Runs a kernel on the device of its first argument.
 template <Kernel kKernel>
 void on_its_device(StableIValue* stack, std::uint64_t arguments, std::uint64_t results) {
   const at::Tensor& first = unwrapped(torch::stable::detail::to<AtenTensorHandle>(stack[0]));
-  const c10::DeviceGuard guard(first.is_vulkan() ? first.device() : current());
+  const c10::DeviceGuard guard(first.is_privateuseone() ? first.device() : current());
   boxed<kKernel>(stack, arguments, results);
 }
 
@@ -36,9 +36,8 @@ bool backend::owns(const TorchTensor& tensor) {
 std::string backend::device_name() { return current().str(); }
 
 AtenTensorHandle backend::allocate(const Shape& shape, const Shape& strides, std::int32_t dtype) {
-  const auto options = at::TensorOptions(current()).dtype(static_cast<at::ScalarType>(dtype));
-  return reinterpret_cast<AtenTensorHandle>(
-      new at::Tensor(at::empty_strided(sizes(shape), sizes(strides), options)));
+  return reinterpret_cast<AtenTensorHandle>(new at::Tensor(at::detail::empty_strided_generic(
+      sizes(shape), sizes(strides), device::allocator(), device::kKeys, at::ScalarType(dtype))));
 }
 
 void backend::zero(const Tensor& dense) { unwrapped(dense.handle()).zero_(); }
@@ -91,7 +90,11 @@ LinearBackward::Results backend::linear_backward(LinearBackward call) {
   return call.run(runs.data());
 }
 
-STABLE_TORCH_LIBRARY_IMPL(flash_ext, Vulkan, library) {
+// These kernels take their arguments through the stable ABI, which has its own kind of library.
+FLASH_KERNELS(flash_ext, PrivateUse1, unused) {
+  using torch::stable::detail::StableLibrary;
+  StableLibrary& library =
+      *new StableLibrary(StableLibrary::Kind::IMPL, "flash_ext", "PrivateUse1", __FILE__, __LINE__);
 #define FLASH_REGISTER(name, kernel) library.impl(name, on_its_device<kernel>);
   FLASH_OPERATORS(FLASH_REGISTER)
 #undef FLASH_REGISTER

@@ -84,4 +84,17 @@ bool write_back_later(const std::shared_ptr<Mirror>& mirror, c10::IValue& result
   return true;
 }
 
+// Torch's own kernels would hand our tensors to the process group, which cannot read them.
+FLASH_KERNELS(c10d, PrivateUse1, library) {
+  c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+  for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
+    if (name.getNamespace() != "c10d" ||
+        !dispatcher.findOp(name)->hasKernelForDispatchKey(c10::DispatchKey::CPU)) {
+      continue;
+    }
+    library.impl(c10::toString(name).c_str(),
+                 torch::CppFunction::makeFromBoxedFunction<&run_on_host>());
+  }
+}
+
 }  // namespace flash::device

@@ -13,6 +13,19 @@ namespace gpu = vulkan::gpu;
 using at::Tensor;
 using vulkan::Compute;
 
+// The slot that torch keeps for a device from outside. It bears our name once we have taken it.
+constexpr auto kVulkan = c10::DeviceType::PrivateUse1;
+constexpr c10::DispatchKeySet kKeys(c10::DispatchKey::PrivateUse1);
+
+// As TORCH_LIBRARY_IMPL, but the block runs only if we take that slot.
+#define FLASH_KERNELS(space, key, library) FLASH_KERNELS_AS(C10_UID, space, key, library)
+#define FLASH_KERNELS_AS(id, space, key, library)                                               \
+  static void C10_CONCATENATE(kernels_, id)(torch::Library&);                                   \
+  [[maybe_unused]] static const bool C10_CONCATENATE(queued_, id) =                             \
+      flash::device::add_kernels(#space, c10::DispatchKey::key, C10_CONCATENATE(kernels_, id)); \
+  static void C10_CONCATENATE(kernels_, id)([[maybe_unused]] torch::Library & library)
+bool add_kernels(const char* space, c10::DispatchKey key, void (*block)(torch::Library&));
+
 inline vulkan::Device& runtime_of(const Tensor& tensor) {
   return vulkan::Device::get(tensor.device().index());
 }
@@ -39,6 +52,9 @@ inline bool is_supported_float(const Tensor& tensor) {
   return tensor.is_floating_point() && is_supported(tensor);
 }
 
+// A dense tensor as the lines along one of its dimensions.
+vulkan::Lines lines_of(const Tensor& dense, Index dim);
+
 inline Compute compute_for(at::ScalarType type) {
   return type == at::kDouble        ? Compute::kFloat64
          : at::isFloatingType(type) ? Compute::kFloat32
@@ -48,7 +64,9 @@ inline Compute compute_for(at::ScalarType type) {
 // Raises unless all that are defined share the first one's device.
 void check_same_device(std::initializer_list<std::reference_wrapper<const Tensor>> tensors);
 
-// Runs an operator on the CPU, with one warning that names it.
+// Runs an operator on the CPU.
+void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack);
+// The same with one warning that names it, unless none of its data comes from the device.
 void fall_back(const c10::OperatorHandle& op, torch::jit::Stack* stack);
 std::map<std::string, std::uint64_t> fallback_counts();
 
@@ -71,6 +89,9 @@ void try_shader(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::
     fall_back(op, stack);
   }
 }
+
+// Gives `out` a result's shape and values.
+Tensor& deliver(const Tensor& result, Tensor& out);
 
 // A kernel that is `kFunction`, or the fallback where that throws NotCovered.
 template <auto kFunction>

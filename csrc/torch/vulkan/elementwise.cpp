@@ -4,34 +4,14 @@
 #include <ATen/ScalarOps.h>
 #include <ATen/TensorIterator.h>
 #include <ATen/native/TypeProperties.h>
-#include <ATen/ops/randint.h>
 #include <ATen/ops/result_type_native.h>
+
+#include "vulkan/faults.h"
 
 namespace flash::device {
 namespace {
 
 using gpu::Operator;
-
-// `job` holds the immediates. `places` are the positions of the iterator's tensors among its
-// operands.
-void launch(at::TensorIteratorBase& tensors, vulkan::Elementwise& job, c10::ArrayRef<int> places) {
-  if (!tensors.can_use_32bit_indexing() || tensors.ndim() > gpu::kRank) {
-    // Halving the outermost dimension ends with one fewer.
-    const int dim = tensors.ndim() > gpu::kRank ? tensors.ndim() - 1 : tensors.get_dim_to_split();
-    launch(*tensors.split(dim), job, places);
-    return launch(tensors, job, places);
-  }
-  job.segments[0].count = tensors.numel();
-  job.rank = std::max(tensors.ndim(), 1);
-  std::ranges::copy(tensors.shape(), job.sizes);
-  for (int i = 0; i < tensors.ntensors(); ++i) {
-    job.types[places[i]] = storage_type(tensors.tensor(i));
-    job.segments[0].operands[places[i]] = reinterpret_cast<std::uint64_t>(tensors.data_ptr(i));
-    for (int dim = 0; dim < tensors.ndim(); ++dim)
-      job.strides[places[i]][dim] = tensors.strides(i)[dim] / tensors.element_size(i);
-  }
-  vulkan::elementwise(runtime_of(tensors.tensor(0)), job);
-}
 
 bool fits(const at::Scalar& number, const Tensor& converted) {
   const double given = number.toDouble(), result = converted.item().toDouble();
@@ -70,9 +50,10 @@ constexpr Row kTable[] = {
     {"sign.out sgn.out", Operator::Sign},
     {"maximum.out clamp_min.out clamp_min.Tensor_out", Operator::Maximum},
     {"minimum.out clamp_max.out clamp_max.Tensor_out", Operator::Minimum},
-    {"clamp.out", Operator::Clamp},
+    {"clamp.out clamp.Tensor_out", Operator::Clamp},
     {"relu relu_", Operator::Relu},
     {"threshold_backward.grad_input", Operator::ThresholdBackward},
+    {"threshold.out", Operator::Threshold},
     {"where.self where.self_out", Operator::Where},
     {"fill_.Scalar fill_.Tensor", Operator::Fill, Rule::kAssigning},
     {"zero_", Operator::Zero, Rule::kAssigning},
@@ -83,19 +64,60 @@ constexpr Row kTable[] = {
     {"le.Tensor_out le.Scalar_out", Operator::LessEqual, Rule::kPredicate},
     {"gt.Tensor_out gt.Scalar_out", Operator::Greater, Rule::kPredicate},
     {"ge.Tensor_out ge.Scalar_out", Operator::GreaterEqual, Rule::kPredicate},
-    {"logical_not.out bitwise_not.out", Operator::Not, Rule::kPredicate},
-    {"logical_and.out bitwise_and.Tensor_out", Operator::And, Rule::kPredicate},
-    {"logical_or.out bitwise_or.Tensor_out", Operator::Or, Rule::kPredicate},
+    {"logical_not.out", Operator::Not, Rule::kPredicate},
+    {"logical_and.out", Operator::And, Rule::kPredicate},
+    {"logical_or.out", Operator::Or, Rule::kPredicate},
+    {"logical_xor.out", Operator::Xor, Rule::kPredicate},
+    {"signbit.out", Operator::SignBit, Rule::kPredicate},
+    {"bitwise_not.out", Operator::BitNot},
+    {"bitwise_and.Tensor_out", Operator::BitAnd},
+    {"bitwise_or.Tensor_out", Operator::BitOr},
+    {"bitwise_xor.Tensor_out", Operator::BitXor},
+    {"bitwise_left_shift.Tensor_out __lshift__.Scalar __lshift__.Tensor __ilshift__.Scalar "
+     "__ilshift__.Tensor",
+     Operator::ShiftLeft},
+    {"bitwise_right_shift.Tensor_out __rshift__.Scalar __rshift__.Tensor __irshift__.Scalar "
+     "__irshift__.Tensor",
+     Operator::ShiftRight},
+    {"floor.out", Operator::Floor},
+    {"ceil.out", Operator::Ceil},
+    {"trunc.out", Operator::Trunc},
+    {"round.out", Operator::Round},
+    {"fmod.Tensor_out", Operator::Fmod},
+    {"remainder.Tensor_out remainder.Scalar_Tensor", Operator::Remainder},
+    {"floor_divide floor_divide_.Tensor floor_divide.out", Operator::FloorDiv},
+    {"native_dropout_backward", Operator::ScaledProduct},
     {"isnan", Operator::IsNan, Rule::kPredicate},
-    {"div.out", Operator::Div, Rule::kFloating},
+    {"div.out div.out_mode", Operator::Div, Rule::kFloating},
     {"addcdiv.out", Operator::AddQuotient},
     {"lerp.Scalar_out lerp.Tensor_out", Operator::Lerp},
-    {"pow.Tensor_Scalar_out pow.Tensor_Tensor_out", Operator::Pow},
+    {"pow.Tensor_Scalar_out pow.Tensor_Tensor_out pow.Scalar_out", Operator::Pow},
     {"reciprocal.out", Operator::Reciprocal, Rule::kFloating},
     {"sqrt.out", Operator::Sqrt, Rule::kFloating},
     {"rsqrt.out", Operator::Rsqrt, Rule::kFloating},
     {"exp.out", Operator::Exp, Rule::kFloating},
     {"log.out", Operator::Log, Rule::kFloating},
+    {"sin.out", Operator::Sin, Rule::kFloating},
+    {"cos.out", Operator::Cos, Rule::kFloating},
+    {"tan.out", Operator::Tan, Rule::kFloating},
+    {"asin.out", Operator::Asin, Rule::kFloating},
+    {"acos.out", Operator::Acos, Rule::kFloating},
+    {"atan.out atan2.out", Operator::Atan2, Rule::kFloating},
+    {"sinh.out", Operator::Sinh, Rule::kFloating},
+    {"cosh.out", Operator::Cosh, Rule::kFloating},
+    {"asinh.out", Operator::Asinh, Rule::kFloating},
+    {"acosh.out", Operator::Acosh, Rule::kFloating},
+    {"atanh.out", Operator::Atanh, Rule::kFloating},
+    {"exp2.out", Operator::Exp2, Rule::kFloating},
+    {"expm1.out", Operator::Expm1, Rule::kFloating},
+    {"log2.out", Operator::Log2, Rule::kFloating},
+    {"log10.out", Operator::Log10, Rule::kFloating},
+    {"log1p.out", Operator::Log1p, Rule::kFloating},
+    {"erf.out", Operator::Erf, Rule::kFloating},
+    {"erfc.out", Operator::Erfc, Rule::kFloating},
+    {"erfinv.out", Operator::Erfinv, Rule::kFloating},
+    {"copysign.out", Operator::CopySign, Rule::kFloating},
+    {"hypot.out", Operator::Hypot},
     {"tanh.out", Operator::Tanh, Rule::kFloating},
     {"tanh_backward.grad_input", Operator::TanhBackward},
     {"sigmoid.out", Operator::Sigmoid, Rule::kFloating},
@@ -108,7 +130,7 @@ constexpr Row kTable[] = {
 
 class TableKernel final : public c10::OperatorKernel {
  public:
-  TableKernel(const Row& row, bool only_booleans) : row_(row), only_booleans_(only_booleans) {}
+  explicit TableKernel(const Row& row) : row_(row) {}
 
   void operator()(const c10::OperatorHandle& handle, c10::DispatchKeySet,
                   torch::jit::Stack* stack) {
@@ -128,12 +150,19 @@ class TableKernel final : public c10::OperatorKernel {
     c10::SmallVector<Tensor, gpu::kOperands> operands;
     Tensor out;
     Operator op = row_.op;
+    Rule rule = row_.rule;
     for (std::size_t i = 0; i < schema.size(); ++i) {
       const c10::IValue& argument = arguments[i];
-      if (argument.isString()) {  // GELU's `approximate`, whose variants follow it in the list
+      if (argument.isString() && op == Operator::Div) {
+        covered_if(argument.toStringView() == "floor" || argument.toStringView() == "trunc");
+        op = argument.toStringView() == "floor" ? Operator::FloorDiv : Operator::TruncDiv;
+        rule = Rule::kArithmetic;
+      } else if (argument
+                     .isString()) {  // GELU's `approximate`, whose variants follow it in the list
         covered_if(argument.toStringView() == "none" || argument.toStringView() == "tanh");
         if (argument.toStringView() == "tanh") op = Operator(int(op) + 2);
-      } else if (argument.isNone()) {  // one of clamp's bounds
+      } else if (argument.isNone()) {  // no rounding mode, or one of clamp's bounds
+        if (op == Operator::Div) continue;
         covered_if(op == Operator::Clamp);
         op = i == 1 ? Operator::Minimum : Operator::Maximum;
       } else if (argument.isScalar()) {
@@ -150,32 +179,60 @@ class TableKernel final : public c10::OperatorKernel {
         covered_if(at::native::result_type(operands) ==
                    at::native::result_type(operands[0], operands[1]));
     }
+    const at::ScalarType type = at::native::result_type(operands);
     if (op == Operator::Pow && arguments[1].isDouble()) {  // as in torch; they differ at -inf
       if (arguments[1].toDouble() == 0.5) op = Operator::Sqrt;
       if (arguments[1].toDouble() == -0.5) op = Operator::Rsqrt;
     }
+    if (op == Operator::Pow && arguments[1].isInt())
+      covered_if(arguments[1].toInt() >= 0 || at::isFloatingType(type));
+    if (op == Operator::Threshold) covered_if(type == operands[0].scalar_type());
+    if (op == Operator::BitNot && type == at::kBool) op = Operator::Not;
+    // Torch has no arithmetic beyond sums and products for booleans.
+    const bool is_arithmetic = (op >= Operator::Threshold && op <= Operator::FloorDiv) ||
+                               op == Operator::ShiftLeft || op == Operator::ShiftRight;
+    covered_if(!is_arithmetic || type != at::kBool);
     if (op == Operator::Fill || op == Operator::MaskedFill) covered_if(operands.back().dim() == 0);
-    if (only_booleans_)
-      covered_if(std::ranges::all_of(operands,
-                                     [](const Tensor& t) { return t.scalar_type() == at::kBool; }));
-    return apply(op, row_.rule, out, operands);
+    return apply(op, rule, out, operands);
   }
 
   Row row_;
-  bool only_booleans_;
 };
 
-Tensor& bernoulli_(Tensor& self, double probability, std::optional<at::Generator> generator) {
-  TORCH_CHECK(probability >= 0 && probability <= 1, "bernoulli_ expects p in [0, 1], not ",
-              probability);
-  covered_if(self.numel() <= INT32_MAX);
-  const auto seed = at::randint(Index{1} << 62, {}, generator, at::kLong).item<Index>();
-  apply(probability > 0 ? Operator::Bernoulli : Operator::Zero, Rule::kAssigning, self, {},
-        DropoutBits(seed, 0, 1 - probability));
-  return self;
+void assert_async(const Tensor& self, std::string_view message) {
+  covered_if(self.numel() == 1);
+  const Index number =
+      vulkan::fault_number(message.empty() ? "an assertion failed" : std::string(message));
+  apply(Operator::Assert, Rule::kArithmetic, {}, {self.to(at::kBool), wrapped(number)});
 }
 
+void assert_without_message(const Tensor& self) { assert_async(self, ""); }
+
 }  // namespace
+
+void launch(at::TensorIteratorBase& tensors, vulkan::Elementwise& job, c10::ArrayRef<int> places,
+            bool as_bits) {
+  if (tensors.numel() == 0) return;
+  if (!tensors.can_use_32bit_indexing() || tensors.ndim() > gpu::kRank) {
+    // Halving the outermost dimension ends with one fewer.
+    const int dim = tensors.ndim() > gpu::kRank ? tensors.ndim() - 1 : tensors.get_dim_to_split();
+    launch(*tensors.split(dim), job, places, as_bits);
+    return launch(tensors, job, places, as_bits);
+  }
+  constexpr int kBySize[] = {gpu::kUInt8, gpu::kInt16, gpu::kInt32, gpu::kInt64};
+  job.segments[0].count = tensors.numel();
+  job.rank = std::max(tensors.ndim(), 1);
+  std::ranges::copy(tensors.shape(), job.sizes);
+  for (int i = 0; i < tensors.ntensors(); ++i) {
+    const std::size_t bytes = tensors.element_size(i);
+    job.types[places[i]] =
+        as_bits ? kBySize[std::countr_zero(bytes)] : storage_type(tensors.tensor(i));
+    job.segments[0].operands[places[i]] = reinterpret_cast<std::uint64_t>(tensors.data_ptr(i));
+    for (int dim = 0; dim < tensors.ndim(); ++dim)
+      job.strides[places[i]][dim] = tensors.strides(i)[dim] / bytes;
+  }
+  vulkan::elementwise(runtime_of(tensors.tensor(0)), job);
+}
 
 Tensor wrapped(const at::Scalar& value) { return at::native::wrapped_scalar_tensor(value); }
 
@@ -187,7 +244,8 @@ Tensor apply(Operator op, Rule rule, const Tensor& out, c10::ArrayRef<Tensor> op
              const DropoutBits& random) {
   const at::ScalarType type = common_type(op, rule, out, operands);
   const bool rounds = rule == Rule::kPredicate || rule == Rule::kAssigning;
-  covered_if(!at::isComplexType(type) && (op < Operator::Div || at::isFloatingType(type)));
+  covered_if(!at::isComplexType(type) &&
+             (at::isFloatingType(type) ? takes_floats(op) : takes_integers(op)));
   if (out.defined()) {
     covered_if(rounds || at::canCast(type, out.scalar_type()));
     // Only the shaders that compute in float64 can load or store it.
@@ -225,22 +283,22 @@ Tensor apply(Operator op, Rule rule, const Tensor& out, c10::ArrayRef<Tensor> op
   }
   at::TensorIterator tensors = config.build();
   const Tensor result = tensors.output();
-  covered_if(result.is_vulkan() && storage_type(type, runtime_of(result).limits()));
+  covered_if(result.is_privateuseone() && storage_type(type, runtime_of(result).limits()));
   for (int i = 0; i < tensors.ntensors(); ++i) covered_if(is_supported(tensors.tensor(i)));
-  if (tensors.numel() > 0) launch(tensors, job, places);
+  launch(tensors, job, places);
   return result;
 }
 
-TORCH_LIBRARY_IMPL(aten, Vulkan, library) {
+FLASH_KERNELS(aten, PrivateUse1, library) {
   for (const Row& row : kTable) {
     std::istringstream names(row.names);
     for (std::string name; names >> name;) {
       library.impl(name.c_str(),
-                   torch::CppFunction::makeFromBoxedFunctor(
-                       std::make_unique<TableKernel>(row, name.starts_with("bitwise"))));
+                   torch::CppFunction::makeFromBoxedFunctor(std::make_unique<TableKernel>(row)));
     }
   }
-  library.impl("bernoulli_.float", or_fallback<&bernoulli_>());
+  library.impl("_assert_async", or_fallback<&assert_without_message>());
+  library.impl("_assert_async.msg", or_fallback<&assert_async>());
 }
 
 }  // namespace flash::device

@@ -2,6 +2,10 @@
 
 #include "torch/vulkan/common.h"
 
+namespace at {
+struct TensorIteratorBase;
+}
+
 namespace flash::device {
 
 // How an operator's types follow from its operands'.
@@ -16,6 +20,11 @@ enum class Rule {
 // undefined. Throws NotCovered for a type that the device lacks.
 Tensor apply(gpu::Operator op, Rule rule, const Tensor& out, c10::ArrayRef<Tensor> operands,
              const DropoutBits& random = {});
+
+// Runs `job`, which holds the immediates. `places` are the positions of the iterator's tensors
+// among its operands. With `as_bits` they are moved as integers of their size.
+void launch(at::TensorIteratorBase& tensors, vulkan::Elementwise& job, c10::ArrayRef<int> places,
+            bool as_bits = false);
 
 // A number as an operand, which promotes as Python's numbers do.
 Tensor wrapped(const at::Scalar& value);

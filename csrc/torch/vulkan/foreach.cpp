@@ -3,6 +3,7 @@
 #include <ATen/ops/empty_like.h>
 
 #include "torch/vulkan/elementwise.h"
+#include "torch/vulkan/memory.h"
 
 namespace flash::device {
 namespace {
@@ -29,7 +30,7 @@ bool is_like(const Tensor& tensor, const Tensor& first) {
 }
 
 bool is_uniform(const std::vector<Tensor>& list) {
-  return !list.empty() && list[0].is_vulkan() && is_supported_float(list[0]) &&
+  return !list.empty() && list[0].is_privateuseone() && is_supported_float(list[0]) &&
          std::ranges::all_of(list, [&](const Tensor& tensor) { return is_like(tensor, list[0]); });
 }
 
@@ -119,16 +120,20 @@ class ForeachKernel final : public c10::OperatorKernel {
 void foreach_norm(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
   const auto arguments = torch::jit::last(stack, 3);
   const std::vector<Tensor> list = arguments[0].toTensorVector();
-  if (!is_uniform(list) || !arguments[1].toScalar().equal(2) || !arguments[2].isNone())
+  const auto is_empty = [](const Tensor& tensor) { return tensor.numel() == 0; };
+  const bool of_squares = arguments[1].toScalar().equal(2);
+  const bool of_largest =
+      arguments[1].toScalar().equal(double(INFINITY)) && std::ranges::none_of(list, is_empty);
+  if (!is_uniform(list) || !(of_squares || of_largest) || !arguments[2].isNone())
     return one_by_one(handle, stack);
   const Tensor norms = at::empty({std::ssize(list)}, list[0].options());
-  vulkan::Reduction job{gpu::kSumOfSquares,
+  vulkan::Reduction job{of_squares ? gpu::kSumOfSquares : gpu::kMaxMagnitude,
                         compute_for(norms.scalar_type()),
                         storage_type(norms),
                         storage_type(norms),
                         1,
                         1,
-                        true,
+                        of_squares,
                         1,
                         {}};
   for (std::size_t i = 0; i < list.size(); ++i) {
@@ -140,9 +145,58 @@ void foreach_norm(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
   stack->emplace_back(norms.unbind());
 }
 
+// The arguments are six lists, and then those that the schema names.
+template <bool kIsDecoupled>
+void fused_adam(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
+  const auto arguments = torch::jit::last(stack, handle.schema().arguments().size());
+  const auto named = [&](const char* name) -> const c10::IValue& {
+    return arguments[*handle.schema().argumentIndexWithName(name)];
+  };
+  const std::vector<Tensor> parameters = arguments[0].toTensorVector();
+  if (parameters.empty()) return torch::jit::drop(stack, arguments.size());
+  const Tensor& first = parameters[0];
+  bool is_covered = first.is_privateuseone() && is_supported_float(first);
+  const auto single = [&](const c10::IValue& value) {
+    if (!value.isTensor() || !value.toTensor().defined()) return Tensor();
+    is_covered &= value.toTensor().numel() == 1;
+    return value.toTensor().to(first.device(), at::kFloat);
+  };
+  const Tensor rate = single(named("lr")), scale = single(named("grad_scale"));
+  const Tensor found_inf = single(named("found_inf"));
+  std::vector<vulkan::AdamStep::Segment> segments(parameters.size());
+  for (int k = 0; k < gpu::kAdamOperands && is_covered; ++k) {
+    if (k == gpu::kMostSquares && !named("amsgrad").toBool()) continue;
+    const auto list = arguments[k].toListRef();
+    is_covered = list.size() == parameters.size();
+    for (std::size_t i = 0; i < list.size() && is_covered; ++i) {
+      const Tensor &tensor = list[i].toTensor(), &parameter = parameters[i];
+      is_covered = tensor.device() == first.device() && parameter.numel() <= INT32_MAX &&
+                   (k == gpu::kStepCount ? tensor.scalar_type() == at::kFloat && tensor.numel() == 1
+                                         : tensor.scalar_type() == first.scalar_type() &&
+                                               lie_alike(tensor, parameter));
+      segments[i].operands[k] = data_of(tensor);
+      segments[i].count = parameter.numel();
+    }
+  }
+  if (!is_covered) return fall_back(handle, stack);
+  vulkan::adam(runtime_of(first), {compute_for(first.scalar_type()),
+                                   storage_type(first),
+                                   rate.defined() ? 0 : named("lr").toDouble(),
+                                   {named("beta1").toDouble(), named("beta2").toDouble()},
+                                   named("weight_decay").toDouble(),
+                                   named("eps").toDouble(),
+                                   kIsDecoupled,
+                                   named("maximize").toBool(),
+                                   data_of(rate),
+                                   data_of(scale),
+                                   data_of(found_inf),
+                                   std::move(segments)});
+  torch::jit::drop(stack, arguments.size());
+}
+
 }  // namespace
 
-TORCH_LIBRARY_IMPL(aten, Vulkan, library) {
+FLASH_KERNELS(aten, PrivateUse1, library) {
   for (const auto& [overloads, op] : kTable) {
     std::istringstream names(overloads);
     for (std::string name; names >> name;) {
@@ -151,6 +205,10 @@ TORCH_LIBRARY_IMPL(aten, Vulkan, library) {
     }
   }
   library.impl("_foreach_norm.Scalar", torch::CppFunction::makeFromBoxedFunction<&foreach_norm>());
+  for (const char* name : {"_fused_adam_", "_fused_adam_.tensor_lr"})
+    library.impl(name, torch::CppFunction::makeFromBoxedFunction<&fused_adam<false>>());
+  for (const char* name : {"_fused_adamw_", "_fused_adamw_.tensor_lr"})
+    library.impl(name, torch::CppFunction::makeFromBoxedFunction<&fused_adam<true>>());
 }
 
 }  // namespace flash::device

@@ -48,7 +48,8 @@ void bind_limits(py::module_& module) {
       .FLASH_FIELD(Limits, backward_budget)
       .FLASH_FIELD(Limits, turns_tiles)
       .FLASH_FIELD(Limits, work_per_submission)
-      .FLASH_FIELD(Limits, few_shapes);
+      .FLASH_FIELD(Limits, few_shapes)
+      .FLASH_FIELD(Limits, chained_elements);
   py::class_<Adapter>(module, "Adapter")
       .FLASH_FIELD(Adapter, driver)
       .FLASH_FIELD(Adapter, limits)

@@ -1,11 +1,12 @@
 // The negative log-likelihood behind cross-entropy, and the mean squared error.
 #include <ATen/OpMathType.h>
 #include <ATen/core/Reduction.h>
+#include <ATen/ops/arange.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/ones.h>
 
 #include "torch/vulkan/elementwise.h"
-#include "torch/vulkan/indexing.h"
+#include "torch/vulkan/lookups.h"
 
 namespace flash::device {
 namespace {
@@ -22,16 +23,16 @@ Tensor target_weights(const Tensor& self, const Tensor& target, const std::optio
   covered_if(!weighted || (weight->dim() == 1 && weight->size(0) == self.size(1) &&
                            weight->scalar_type() == self.scalar_type()));
   if (weighted) check_same_device({self, *weight});
-  return gather(weighted ? weight->to(wide).contiguous() : at::ones({1}, wide), target, 1,
-                self.size(1), 0, weighted, ignored);
+  const Tensor table = weighted ? weight->to(wide) : at::ones({1}, wide).expand({self.size(1)});
+  return gather(table, {{0, target.unsqueeze(1), false, ignored}}, {target.size(0), 1}, {0, 0});
 }
 
 std::tuple<Tensor, Tensor> nll_loss(const Tensor& self, const Tensor& target,
                                     const std::optional<Tensor>& weight, Index reduction,
                                     Index ignored) {
   const Tensor weights = target_weights(self, target, weight, ignored);
-  const Tensor picked =
-      gather(self.contiguous(), target, 1, self.size(1), self.size(1), 1, ignored);
+  const Tensor picked = gather(self, {{1, target.unsqueeze(1), false, ignored}},
+                               {target.size(0), 1}, {self.stride(0), 0});
   const Tensor losses = picked.mul(weights).neg().view({-1});
   if (reduction == at::Reduction::None) return {losses.to(self.scalar_type()), self.new_zeros({})};
   const Tensor total = weights.sum();
@@ -47,8 +48,7 @@ Tensor nll_loss_backward(const Tensor& grad, const Tensor& self, const Tensor& t
   covered_if(self.size(1) <= 1 << 24);  // classes are compared as floats
   Tensor factors = weights.mul(grad.reshape({-1, 1}));
   if (reduction == at::Reduction::Mean) factors = factors.div(weights.sum());
-  const Tensor classes =
-      apply(Operator::Position, Rule::kAssigning, at::empty({self.size(1)}, target.options()), {});
+  const Tensor classes = at::arange(self.size(1), target.options().dtype(at::kLong));
   const Tensor out = at::empty(self.sizes(), self.options());
   return apply(Operator::NegativeOneHot, Rule::kArithmetic, out,
                {factors, target.unsqueeze(1), weights, classes});
@@ -70,7 +70,7 @@ Tensor mse_loss_backward(const Tensor& grad, const Tensor& self, const Tensor& t
 
 }  // namespace
 
-TORCH_LIBRARY_IMPL(aten, Vulkan, library) {
+FLASH_KERNELS(aten, PrivateUse1, library) {
   library.impl("nll_loss_forward", or_fallback<&nll_loss>());
   library.impl("nll_loss_backward", or_fallback<&nll_loss_backward>());
   library.impl("mse_loss", or_fallback<&mse_loss>());

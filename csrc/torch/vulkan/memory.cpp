@@ -19,11 +19,10 @@
 #include <c10/core/DeviceGuard.h>
 
 #include "torch/vulkan/elementwise.h"
+#include "torch/vulkan/random.h"
 
 namespace flash::device {
 namespace {
-
-constexpr c10::DispatchKeySet kKeys(c10::DispatchKey::Vulkan);
 
 Tensor empty(at::IntArrayRef size, std::optional<at::ScalarType> dtype, std::optional<at::Layout>,
              std::optional<at::Device> device, std::optional<bool>,
@@ -45,13 +44,7 @@ void reshape_storage(const Tensor& self, const c10::Storage& storage, Index offs
                      at::IntArrayRef size, at::IntArrayRef stride) {
   const std::size_t needed =
       at::detail::computeStorageNbytes(size, stride, self.itemsize(), offset);
-  if (needed > storage.nbytes()) {
-    TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
-    const Tensor grown = at::empty({Index(needed)}, self.options().dtype(at::kByte));
-    grown.narrow(0, 0, storage.nbytes()).copy_(bytes_of(storage));
-    storage.set_data_ptr_noswap(std::move(grown.storage().mutable_data_ptr()));
-    storage.set_nbytes(needed);
-  }
+  if (needed > storage.nbytes()) resize_storage(storage, needed);
   self.unsafeGetTensorImpl()->set_sizes_and_strides(size, stride, offset);
 }
 
@@ -81,55 +74,71 @@ Tensor without_flags(const Tensor& tensor) {
   return alias;
 }
 
-// Whether the bytes of one are the bytes of the other, in one run.
-bool lie_alike(const Tensor& a, const Tensor& b) {
-  return a.scalar_type() == b.scalar_type() && a.sizes() == b.sizes() &&
-         a.is_conj() == b.is_conj() && a.is_neg() == b.is_neg() &&
-         a.is_non_overlapping_and_dense() &&
-         ((a.is_contiguous() && b.is_contiguous()) || a.strides() == b.strides());
-}
-
-Tensor& copy_(Tensor& self, const Tensor& source, bool = false) {
-  if (self.numel() == 0 || self.is_same(source) || self.is_meta()) return self;
-  TORCH_CHECK_NOT_IMPLEMENTED(!source.is_meta(), "Cannot copy out of meta tensor; no data!");
-  at::assert_no_internal_overlap(self);
-  const bool plain = !(self.is_conj() || self.is_neg() || source.is_conj() || source.is_neg());
-  if (self.device() == source.device() && plain) {
-    if (self.scalar_type() == source.scalar_type() ||
-        (is_supported(self) && is_supported(source))) {
-      const bool as_is = is_supported(self) && is_supported(source) &&
-                         (self.scalar_type() != source.scalar_type() || !self.is_floating_point());
-      const Tensor spread = source.expand(self.sizes());
-      apply(gpu::Operator::Copy, Rule::kAssigning, as_is ? self : as_bits(self),
-            {as_is ? spread : as_bits(spread)});
-      return self;
-    }
-  }
-  if (source.is_cpu()) {
-    // Conversions happen on the host, so that every type can be uploaded.
-    Tensor staged =
-        self.is_non_overlapping_and_dense() ? self : at::empty(self.sizes(), self.options());
-    copy_flags(self, staged);
+// Conversions happen on the host, so that every type can be uploaded.
+void upload(const Tensor& self, const Tensor& source, bool non_blocking) {
+  const Tensor staged =
+      self.is_non_overlapping_and_dense() ? self : at::empty(self.sizes(), self.options());
+  copy_flags(self, staged);
+  vulkan::Device& runtime = runtime_of(self);
+  vulkan::Device* pinning = vulkan::Device::pinning(source.const_data_ptr());
+  if (non_blocking && pinning == &runtime && lie_alike(staged, source)) {
+    runtime.upload_pinned(data_of(staged), source.const_data_ptr(), source.nbytes());
+  } else {
+    if (pinning) pinning->settle_pinned(false);
     Tensor host = source;
     if (!lie_alike(staged, host)) {
       host = at::empty_like(staged, staged.options().device(at::kCPU));
       copy_flags(self, host);
       host.copy_(source);
     }
-    runtime_of(self).upload(data_of(staged), host.const_data_ptr(), host.nbytes());
-    if (!staged.is_same(self)) without_flags(self).copy_(without_flags(staged));
-    return self;
+    runtime.upload(data_of(staged), host.const_data_ptr(), host.nbytes());
   }
-  if (!source.is_vulkan()) return copy_(self, source.cpu());
+  if (!staged.is_same(self)) without_flags(self).copy_(without_flags(staged));
+}
+
+// `self` may be on any other device.
+void download(const Tensor& self, const Tensor& source, bool non_blocking) {
   const Tensor dense =
       source.is_non_overlapping_and_dense() ? source : without_flags(source).contiguous();
-  const bool direct = self.is_cpu() && plain && lie_alike(dense, self);
-  Tensor host =
+  const bool direct =
+      self.is_cpu() && !source.is_conj() && !source.is_neg() && lie_alike(dense, self);
+  vulkan::Device& runtime = runtime_of(dense);
+  vulkan::Device* pinning = vulkan::Device::pinning(self.const_data_ptr());
+  if (non_blocking && pinning == &runtime && direct)
+    return runtime.download_pinned(self.mutable_data_ptr(), data_of(dense), dense.nbytes());
+  if (pinning && pinning != &runtime) pinning->settle_pinned(true);
+  const Tensor host =
       direct ? self : at::empty_like(without_flags(dense), dense.options().device(at::kCPU));
-  runtime_of(dense).download(host.mutable_data_ptr(), data_of(dense), dense.nbytes());
-  if (direct) return self;
+  runtime.download(host.mutable_data_ptr(), data_of(dense), dense.nbytes());
+  if (direct) return;
   copy_flags(source, host);
-  return self.copy_(host);
+  self.copy_(host);
+}
+
+Tensor& copy_(Tensor& self, const Tensor& source, bool non_blocking) {
+  if (self.numel() == 0 || self.is_same(source) || self.is_meta()) return self;
+  TORCH_CHECK_NOT_IMPLEMENTED(!source.is_meta(), "Cannot copy out of meta tensor; no data!");
+  at::assert_no_internal_overlap(self);
+  const bool plain = !(self.is_conj() || self.is_neg() || source.is_conj() || source.is_neg());
+  if (self.device() == source.device() && plain) {
+    const Tensor spread = source.sizes() == self.sizes() ? source : source.expand(self.sizes());
+    const bool converts = self.scalar_type() != source.scalar_type();
+    if (is_supported(self) && is_supported(source)) {
+      apply(converts ? gpu::Operator::Copy : gpu::Operator::Move, Rule::kAssigning, self, {spread});
+      return self;
+    }
+    if (!converts) {
+      as_bits(self).copy_(as_bits(spread));
+      return self;
+    }
+  }
+  if (source.is_cpu()) {
+    upload(self, source, non_blocking);
+    return self;
+  }
+  if (!source.is_privateuseone()) return copy_(self, source.cpu(), false);
+  download(self, source, non_blocking);
+  return self;
 }
 
 // Autograd's stand-in for a gradient that is known to be zero.
@@ -140,6 +149,27 @@ Tensor zeros(at::IntArrayRef size, std::optional<at::ScalarType> dtype,
 }
 
 at::Scalar item(const Tensor& self) { return self.cpu().item(); }
+
+// Whole numbers are exact, so the device can count them. For others it would round differently.
+void arange_out(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const auto arguments = torch::jit::last(stack, 4);
+  const Tensor out = arguments[3].toTensor();
+  const auto is_small = [](const c10::IValue& x) {
+    return x.isInt() && std::abs(x.toInt() / 2) < 1 << 29;
+  };
+  if (out.scalar_type() != at::kLong || out.numel() > 0 ||
+      !std::ranges::all_of(arguments.slice(0, 3), is_small)) {
+    return make_on_host(op, stack);
+  }
+  const Index start = arguments[0].toInt(), step = arguments[2].toInt();
+  const Index span = arguments[1].toInt() - start;
+  if (span == 0 || step == 0 || (span < 0) != (step < 0)) return make_on_host(op, stack);
+  out.resize_({ceil_div(std::abs(span), std::abs(step))});
+  if (out.numel() > INT32_MAX / 8) return make_on_host(op, stack);  // it would be split
+  apply(gpu::Operator::Range, Rule::kAssigning, out, {wrapped(start), wrapped(step)});
+  torch::jit::drop(stack, 4);
+  stack->emplace_back(out);
+}
 
 // Slices of the result that are each one run share a dispatch.
 Tensor& cat_out(const at::ITensorListRef& list, Index dim, Tensor& out) {
@@ -163,7 +193,7 @@ Tensor& cat_out(const at::ITensorListRef& list, Index dim, Tensor& out) {
   at::assert_no_internal_overlap(out);
   for (const Tensor& part : parts) at::assert_no_overlap(out, part);
 
-  vulkan::Elementwise job(gpu::Operator::Copy, compute_for(out.scalar_type()), 0);
+  vulkan::Elementwise job(gpu::Operator::Move, compute_for(out.scalar_type()), 0);
   job.strides[0][0] = job.strides[1][0] = 1;
   Index first = 0;
   for (const Tensor& part : parts) {
@@ -185,23 +215,12 @@ Tensor& cat_out(const at::ITensorListRef& list, Index dim, Tensor& out) {
   return out;
 }
 
-// Numbers that torch makes on the CPU and that are then uploaded, so a seed gives the same ones.
-void made_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  const auto& schema = op.schema().arguments();
-  c10::IValue& argument = *(stack->end() - (schema.back().is_out() ? 1 : schema.size()));
-  const Tensor target = argument.toTensor();
-  argument = at::empty_strided(target.sizes(), target.strides(), target.options().device(at::kCPU));
-  op.callBoxed(stack);
-  const Tensor made = stack->back().toTensor();
-  stack->back() = target.resize_(made.sizes()).copy_(made);
-}
-
 // Module.to keeps a Parameter, and so its ties and its optimiser, only if this says that it can.
 bool can_take_data(const Tensor& self, const Tensor& from) {
   const auto ours = [](const Tensor& t) {
-    return (t.is_vulkan() || t.is_cpu()) && t.layout() == at::kStrided && !t.is_quantized();
+    return (t.is_privateuseone() || t.is_cpu()) && t.layout() == at::kStrided && !t.is_quantized();
   };
-  return (ours(self) && ours(from) && (self.is_vulkan() || from.is_vulkan())) ||
+  return (ours(self) && ours(from) && (self.is_privateuseone() || from.is_privateuseone())) ||
          self.unsafeGetTensorImpl()->has_compatible_shallow_copy_type(from.key_set());
 }
 
@@ -210,6 +229,15 @@ void register_can_take_data(torch::Library& library) {
 }
 
 }  // namespace
+
+void resize_storage(const c10::Storage& storage, std::size_t bytes) {
+  TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
+  const Tensor resized = at::empty({Index(bytes)}, at::device(storage.device()).dtype(at::kByte));
+  const Index kept = std::min(bytes, storage.nbytes());
+  resized.narrow(0, 0, kept).copy_(bytes_of(storage).narrow(0, 0, kept));
+  storage.set_data_ptr_noswap(std::move(resized.storage().mutable_data_ptr()));
+  storage.set_nbytes(bytes);
+}
 
 Tensor bytes_of(const c10::Storage& storage) {
   Tensor bytes = at::detail::make_tensor<c10::TensorImpl>(c10::Storage(storage), keys_of(storage),
@@ -224,7 +252,7 @@ Tensor as_bits(const Tensor& tensor) {
   return tensor.view(kBySize[std::countr_zero(tensor.itemsize())]);
 }
 
-TORCH_LIBRARY_IMPL(aten, Vulkan, library) {
+FLASH_KERNELS(aten, PrivateUse1, library) {
   library.impl("empty.memory_format", empty);
   library.impl("empty_strided", empty_strided);
   library.impl("_efficientzerotensor", zeros);
@@ -249,14 +277,11 @@ TORCH_LIBRARY_IMPL(aten, Vulkan, library) {
   library.impl("copy_", copy_);
   library.impl("_local_scalar_dense", item);
   library.impl("cat.out", cat_out);
-  for (const char* name :
-       {"normal_", "uniform_", "random_", "random_.from", "random_.to", "randperm.generator_out",
-        "arange.start_out", "linspace.out", "eye.out", "eye.m_out"}) {
-    library.impl(name, torch::CppFunction::makeFromBoxedFunction<&made_on_host>());
-  }
+  library.impl("arange.start_out", torch::CppFunction::makeFromBoxedFunction<&arange_out>());
+  library.impl("record_stream", [](Tensor&, c10::Stream) {});  // all streams share one queue
   register_can_take_data(library);
 }
-TORCH_LIBRARY_IMPL(aten, AutogradOther, library) { register_can_take_data(library); }
-TORCH_LIBRARY_IMPL(aten, AutogradCPU, library) { register_can_take_data(library); }
+FLASH_KERNELS(aten, AutogradPrivateUse1, library) { register_can_take_data(library); }
+FLASH_KERNELS(aten, AutogradCPU, library) { register_can_take_data(library); }
 
 }  // namespace flash::device

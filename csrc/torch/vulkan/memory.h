@@ -14,6 +14,17 @@ inline void copy_flags(const Tensor& from, const Tensor& to) {
   if (to.is_neg() != from.is_neg()) to._set_neg(from.is_neg());
 }
 
+// Whether the bytes of one are the bytes of the other, in one run.
+inline bool lie_alike(const Tensor& a, const Tensor& b) {
+  return a.scalar_type() == b.scalar_type() && a.sizes() == b.sizes() &&
+         a.is_conj() == b.is_conj() && a.is_neg() == b.is_neg() &&
+         a.is_non_overlapping_and_dense() &&
+         ((a.is_contiguous() && b.is_contiguous()) || a.strides() == b.strides());
+}
+
+// Keeps as much of the contents as fits.
+void resize_storage(const c10::Storage& storage, std::size_t bytes);
+
 // All of a storage, on either side, as one row of bytes.
 Tensor bytes_of(const c10::Storage& storage);
 

@@ -6,6 +6,7 @@
 #include <c10/core/DeviceGuard.h>
 
 #include "torch/vulkan/memory.h"
+#include "torch/vulkan/random.h"
 
 namespace flash::device {
 namespace {
@@ -42,10 +43,11 @@ Tensor elements_of(const Tensor& tensor) {
 }  // namespace
 
 c10::IValue Mirror::to_host(const c10::IValue& value) {
-  if (value.isDevice() && value.toDevice().is_vulkan()) {
+  if (value.isDevice() && value.toDevice().is_privateuseone()) {
     device_ = value.toDevice();
     return c10::Device(at::kCPU);
   }
+  if (value.isGenerator()) return on_host(value.toGenerator());
   return map_tensors(value, [&](const Tensor& tensor) { return twin_of(tensor); });
 }
 
@@ -70,7 +72,7 @@ c10::IValue Mirror::to_device(const c10::IValue& value) {
 
 Tensor Mirror::twin_of(const Tensor& original) {
   Tensor& host = tensors_[original.unsafeGetTensorImpl()];
-  if (!original.is_vulkan()) return host = original;
+  if (!original.is_privateuseone()) return host = original;
   if (host.defined()) return host;
   device_ = original.device();
   host = closes_gaps_ && !original.is_non_overlapping_and_dense()

@@ -15,7 +15,8 @@ class Mirror {
   // With `closes_gaps`, the twin of a tensor that is not dense is contiguous and shares nothing.
   explicit Mirror(bool closes_gaps) : closes_gaps_(closes_gaps) {}
 
-  // `value` with twins for its Vulkan tensors, in lists too, and with the CPU for a Vulkan device.
+  // `value` with twins for its Vulkan tensors, in lists too, and with the CPU's device and
+  // generators for Vulkan's.
   c10::IValue to_host(const c10::IValue& value);
 
   // Does to the originals whatever has been done to their twins. Writes are found by comparison,
@@ -37,7 +38,7 @@ class Mirror {
   c10::Storage counterpart(const c10::Storage& storage);
 
   bool closes_gaps_;
-  c10::Device device_{at::kVulkan};
+  c10::Device device_{kVulkan};
   std::vector<Twin> twins_;
   // Both lead from the host to the device, and from the device to the host.
   std::unordered_map<const c10::TensorImpl*, Tensor> tensors_;

@@ -1,11 +1,11 @@
-// The Vulkan extension's control surface. Importing it also registers the device with torch.
+// The Vulkan extension's control surface.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/engine.h>
 
 #include "torch/python_call.h"
-#include "torch/vulkan/common.h"
+#include "torch/vulkan/device.h"
 #include "torch/vulkan/inspection.h"
 
 namespace py = pybind11;
@@ -42,6 +42,9 @@ PYBIND11_MODULE(_vulkan, module) {
   module.def("adapters", [] { return adapters().usable; });
   module.def("problems", [] { return adapters().problems; });
   module.def("is_too_late", [] { return EngineState::lacks_queues(adapters().usable.size()); });
+  module.def("install", torch::wrap_pybind_function([] { device::install(); }));
+  module.def("is_any_open", Device::is_any_open);
+  module.def("is_forked", Device::is_forked);
   module.def("current_device", [] { return int(device::current_device()); });
   module.def("set_device", [](int index) { device::current_device() = index; });
   module.def("finish", torch::wrap_pybind_function_no_gil(Device::finish_all));
@@ -49,21 +52,10 @@ PYBIND11_MODULE(_vulkan, module) {
   module.def("synchronize", [](int index) {
     on_device(index, [](Queue& queue, Allocator&) { queue.synchronize(); });
   });
-  module.def("mark_time", [](int index, bool end) {
-    on_device(index, [&](Queue& queue, Allocator&) { queue.mark_time(end); });
-  });
-  module.def("seconds_between_marks", [](int index) {
-    return on_device(index, [](Queue& queue, Allocator&) { return queue.seconds_between_marks(); });
-  });
   module.def("empty_cache", torch::wrap_pybind_function_no_gil(
                                 [](int index) { Device::get(index).empty_cache(); }));
   module.def("set_memory_limit", [](int index, std::uint64_t bytes) {
     on_device(index, [&](Queue&, Allocator& memory) { memory.statistics.limit = bytes; });
-  });
-  module.def("reset_peak", [](int index) {
-    on_device(index, [](Queue&, Allocator& memory) {
-      memory.statistics.peak_allocated = memory.statistics.allocated;
-    });
   });
   module.def("statistics", [](int index) {
     return on_device(index, [](Queue& queue, Allocator& allocator) {

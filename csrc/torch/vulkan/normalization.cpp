@@ -1,8 +1,10 @@
-// Softmax and layer normalisation.
+// Softmax, and layer and RMS normalisation.
 #include <ATen/OpMathType.h>
 #include <ATen/WrapDimUtils.h>
 #include <ATen/native/Resize.h>
 #include <ATen/ops/empty.h>
+
+#include <cfloat>
 
 #include "torch/vulkan/elementwise.h"
 
@@ -26,10 +28,10 @@ vulkan::RowOperation on_rows(int operation, const Tensor& input, Index cols, con
 
 Tensor& along(int operation, const Tensor& input, const Tensor& grad, Index dim, Tensor& out) {
   check_same_device({out, input, grad});
-  covered_if(input.dim() > 0 && input.scalar_type() == out.scalar_type());
+  covered_if(input.scalar_type() == out.scalar_type());
   covered_if(!grad.defined() ||
              (grad.scalar_type() == out.scalar_type() && grad.sizes() == input.sizes()));
-  const bool is_last = at::maybe_wrap_dim(dim, input.dim()) == input.dim() - 1;
+  const bool is_last = at::maybe_wrap_dim(dim, input.dim()) >= input.dim() - 1;
   const auto as_rows = [&](const Tensor& t) {
     return !t.defined() ? t : (is_last ? t : t.transpose(dim, -1)).contiguous();
   };
@@ -37,7 +39,7 @@ Tensor& along(int operation, const Tensor& input, const Tensor& grad, Index dim,
   at::native::resize_output(out, input.sizes());
   const Tensor result =
       is_last && out.is_contiguous() ? out : at::empty(rows.sizes(), out.options());
-  vulkan::RowOperation job = on_rows(operation, rows, rows.size(-1), result);
+  vulkan::RowOperation job = on_rows(operation, rows, rows.dim() ? rows.size(-1) : 1, result);
   job.grad = data_of(grad_rows);
   vulkan::rows(runtime_of(out), job);
   return out.copy_(is_last ? result : result.transpose(dim, -1));
@@ -117,6 +119,17 @@ Triple layer_norm(const Tensor& input, at::IntArrayRef shape, const std::optiona
   return {norm.run(gpu::kLayerNorm, {}, mean, inverse, epsilon), mean, inverse};
 }
 
+std::tuple<Tensor, Tensor> rms_norm(const Tensor& input, at::IntArrayRef shape,
+                                    const std::optional<Tensor>& weight,
+                                    std::optional<double> epsilon) {
+  const LayerNorm norm(input, shape, weight, {});
+  const at::ScalarType wide = at::toOpMathType(input.scalar_type());
+  const Tensor inverse = at::empty(norm.statistics_shape, input.options().dtype(wide));
+  const double least = wide == at::kDouble ? DBL_EPSILON : FLT_EPSILON;
+  return {norm.run(gpu::kLayerNorm, {}, {}, inverse, epsilon.value_or(least)), inverse};
+}
+
+// Without a `mean`, it is that of an RMS norm.
 Triple layer_norm_backward(const Tensor& out_grad, const Tensor& input, at::IntArrayRef shape,
                            const Tensor& mean, const Tensor& inverse,
                            const std::optional<Tensor>& weight, const std::optional<Tensor>& bias,
@@ -127,6 +140,7 @@ Triple layer_norm_backward(const Tensor& out_grad, const Tensor& input, at::IntA
   covered_if(grad.sizes() == input.sizes() && grad.scalar_type() == input.scalar_type() &&
              norm.cols > 0);
   for (const Tensor& statistic : {mean, inverse}) {
+    if (!statistic.defined()) continue;
     covered_if(statistic.is_contiguous() &&
                statistic.sizes() == at::IntArrayRef(norm.statistics_shape) &&
                statistic.scalar_type() == at::toOpMathType(input.scalar_type()));
@@ -137,15 +151,34 @@ Triple layer_norm_backward(const Tensor& out_grad, const Tensor& input, at::IntA
   Triple grads;
   if (wanted[0]) std::get<0>(grads) = norm.run(gpu::kLayerNormBackward, grad, mean, inverse, 0);
   if (wanted[1])
-    std::get<1>(grads) = over_rows(apply(gpu::Operator::ScaledDifference, Rule::kArithmetic, {},
-                                         {grad, norm.input, mean, inverse}));
+    std::get<1>(grads) =
+        over_rows(apply(gpu::Operator::ScaledDifference, Rule::kArithmetic, {},
+                        {grad, norm.input, mean.defined() ? mean : wrapped(0), inverse}));
   if (wanted[2]) std::get<2>(grads) = over_rows(grad);
   return grads;
 }
 
+std::tuple<Tensor, Tensor> rms_norm_backward(const Tensor& out_grad, const Tensor& input,
+                                             at::IntArrayRef shape, const Tensor& inverse,
+                                             const std::optional<Tensor>& weight,
+                                             std::array<bool, 2> wanted) {
+  try {
+    const auto [input_grad, weight_grad, unused] = layer_norm_backward(
+        out_grad, input, shape, {}, inverse, weight, {}, {wanted[0], wanted[1], false});
+    return {input_grad, weight_grad};
+  } catch (const NotCovered&) {
+    // The CPU has no kernel to fall back to.
+    const Tensor scaled = input.mul(inverse);
+    const Tensor grad = weight && weight->defined() ? out_grad.mul(*weight) : out_grad;
+    const Tensor along = grad.mul(scaled).sum_to_size(inverse.sizes());
+    return {grad.sub(scaled.mul(along).div(c10::multiply_integers(shape))).mul(inverse),
+            wanted[1] ? out_grad.mul(scaled).sum_to_size(shape) : Tensor()};
+  }
+}
+
 }  // namespace
 
-TORCH_LIBRARY_IMPL(aten, Vulkan, library) {
+FLASH_KERNELS(aten, PrivateUse1, library) {
   library.impl("_softmax.out", or_fallback<&softmax_out<gpu::kSoftmax>>());
   library.impl("_log_softmax.out", or_fallback<&softmax_out<gpu::kLogSoftmax>>());
   library.impl("_softmax_backward_data.out",
@@ -154,6 +187,8 @@ TORCH_LIBRARY_IMPL(aten, Vulkan, library) {
                or_fallback<&softmax_backward_out<gpu::kLogSoftmaxBackward>>());
   library.impl("native_layer_norm", or_fallback<&layer_norm>());
   library.impl("native_layer_norm_backward", or_fallback<&layer_norm_backward>());
+  library.impl("_fused_rms_norm", or_fallback<&rms_norm>());
+  library.impl("_fused_rms_norm_backward", rms_norm_backward);
 }
 
 }  // namespace flash::device

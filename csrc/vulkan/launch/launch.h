@@ -16,6 +16,9 @@ inline int power_of_two(Index at_least, Index least, Index most) {
   return std::bit_floor<std::uint64_t>(std::clamp(wanted, least, most));
 }
 
+// Moving an element through memory takes about as long as this many multiply-adds.
+constexpr double kWorkPerElement = 64;
+
 // The type that a shader computes in.
 enum class Compute { kFloat32, kFloat64, kInt64 };
 
@@ -26,9 +29,13 @@ inline std::string_view flavour_of(Compute compute) {
 inline Compute compute_for(DType dtype) {
   return dtype == DType::kFloat64 ? Compute::kFloat64 : Compute::kFloat32;
 }
-// For the two floating-point types.
 inline int type_of(Compute compute) {
-  return compute == Compute::kFloat64 ? gpu::kFloat64 : gpu::kFloat32;
+  constexpr int kTypes[] = {gpu::kFloat32, gpu::kFloat64, gpu::kInt64};
+  return kTypes[int(compute)];
+}
+inline Index bytes_of_type(int type) {
+  constexpr Index kBytes[] = {8, 4, 2, 2, 1, 1, 8, 4, 2, 1, 1};
+  return kBytes[type];
 }
 inline gpu::Number number(Compute compute, double value) {
   return compute == Compute::kFloat64 ? std::bit_cast<std::uint64_t>(value)
@@ -57,6 +64,9 @@ struct Elementwise {
   Index sizes[gpu::kRank] = {};  // innermost first
   Index strides[gpu::kOperands][gpu::kRank] = {};
   DropoutBits random;
+  struct {
+    Index least = 0, bound = 0, ignored = gpu::kNoIndex, stride = 0;
+  } lookup;  // see gpu::Step
   std::vector<Segment> segments;
 };
 void elementwise(Device& device, const Elementwise& job);
@@ -76,6 +86,8 @@ struct Reduction {
   bool take_root = false;
   double divisor = 1;
   std::vector<Segment> segments;
+  char* positions = nullptr;  // see gpu::ReduceArgs
+  const char* input_positions = nullptr;
 };
 void reduce(Device& device, const Reduction& job);
 
@@ -93,18 +105,40 @@ struct RowOperation {
 };
 void rows(Device& device, const RowOperation& job);
 
-// See gpu::IndexArgs. A scatter's output has the compute type.
-struct Indexing {
+// Dense numbers of one type, [outer][length][inner], fewer than 2^31 in all.
+struct Lines {
   Compute compute;
-  int type, index_type;
-  const char *input, *index;
-  char* output;
-  Index rows, cols, bound;
-  Index row_step = 0, index_step = 0;
-  std::optional<Index> ignored;
+  int type;
+  const char* data;
+  Index outer, length, inner = 1;
 };
-void gather(Device& device, const Indexing& job);
-void scatter_add(Device& device, const Indexing& job);
+// `how` is gpu::kSum or gpu::kProductOfAll.
+void scan(Device& device, int how, const Lines& input, char* output, int output_type);
+// Writes the first `keep` of each sorted row, and their positions in it. Equal ones keep their
+// order.
+void sort(Device& device, const Lines& rows, bool descending, Index keep, char* values,
+          char* positions);
+// For each of `inputs`, how many of its row of `sorted` come before it.
+void search(Device& device, const Lines& sorted, const Lines& inputs, bool after_equals,
+            char* positions);
+// See gpu::AccumulateArgs. `values` has one row of `inner` for each key.
+void accumulate(Device& device, int how, const char* keys, const char* order, const Lines& values,
+                char* target, int target_type);
+
+struct AdamStep {
+  struct Segment {
+    std::array<char*, gpu::kAdamOperands> operands;
+    Index count;
+  };
+
+  Compute compute;
+  int type;
+  double rate, beta[2], decay, epsilon;
+  bool is_decoupled, maximizes;
+  const char *rate_tensor, *grad_scale, *found_inf;
+  std::vector<Segment> segments;
+};
+void adam(Device& device, const AdamStep& job);
 
 // out = alpha * left * right + beta * addend for each of `batch` heads, and then the epilogue.
 struct BatchedMatmul {
@@ -115,6 +149,9 @@ struct BatchedMatmul {
   // result.
   const char* idle_runs = nullptr;
   bool runs_are_rows = false;
+  // Optional: where each head's range of the result's rows ends, or with `groups_terms` of the sum.
+  const char* ends = nullptr;
+  bool groups_terms = false;
 };
 // Answers for runs of rows instead of single ones, in so many bytes of device memory.
 Index idle_run_bytes(Index rows);

@@ -117,23 +117,28 @@ void matmul(Device& device, const BatchedMatmul& job, const Epilogue& then) {
   check_sides({out.rows, out.cols, depth});
   if (job.batch * out.rows * out.cols == 0) return;
   // Few columns are the few rows of the transposed product. Dropout's bits would move with them.
-  if (out.cols <= kFewRows && out.cols < out.rows && !then.dropout) {
+  if (out.cols <= kFewRows && out.cols < out.rows && !then.dropout && !job.ends) {
     given_left = std::exchange(given_right, given_left.transposed()).transposed();
     results.transpose();
   }
 
-  const bool is_matvec = out.rows <= kFewRows || is_far(given_left) || is_far(given_right);
-  const Factor left(device, given_left, !is_matvec && by_column(given_left));
-  const Factor right(device, given_right, by_column(given_right));
+  const int groups = !job.ends ? 0 : job.groups_terms ? gpu::kGroupsTerms : gpu::kGroupsRows;
+  const bool of_terms = groups == gpu::kGroupsTerms;
+  const bool far = is_far(given_left) || is_far(given_right);
+  if (of_terms && far) fail("a grouped product on Vulkan needs rows that lie under 8 MiB apart");
+  const bool is_matvec = (out.rows <= kFewRows || far) && !of_terms;
+  // A group may start anywhere, so what it divides has to be the factors' lines.
+  const Factor left(device, given_left, groups ? of_terms : !is_matvec && by_column(given_left));
+  const Factor right(device, given_right, !of_terms && by_column(given_right));
   const int role = left.by_column * gpu::kLeftByColumn | right.by_column * gpu::kRightByColumn;
   const int skips = !job.idle_runs || is_matvec ? 0
                     : job.runs_are_rows         ? gpu::kSkipsRows
                                                 : gpu::kSkipsSteps;
   const SumPlan plan(
-      device.limits(), results.options() | skips,
+      device.limits(), results.options() | skips | groups,
       [&](int options) {
         // The other options wait for the epilogue.
-        if (options & gpu::kPartial) options = gpu::kPartial | skips;
+        if (options & gpu::kPartial) options = gpu::kPartial | skips | groups;
         return (is_matvec ? matvec_shader : matmul_shader)(
             device, {out.dtype, role, options, job.batch, out.rows, out.cols, depth});
       },
@@ -143,9 +148,10 @@ void matmul(Device& device, const BatchedMatmul& job, const Epilogue& then) {
                 ceil_div(depth, t.side), 1.0 * std::max(t.rows, 32) * t.cols * t.side,
                 is_matvec ? 4 : 256 / t.side};
       });
+  const Index results_count = groups == gpu::kGroupsRows ? 1 : job.batch;
   const Temporary partials(
-      device,
-      plan.is_partial() * partial_bytes(out.dtype, job.batch * plan.splits, out.rows, out.cols));
+      device, plan.is_partial() *
+                  partial_bytes(out.dtype, results_count * plan.splits, out.rows, out.cols));
 
   Launch launch(device);
   gpu::MatmulArgs args = results.describe(launch, job.batch, job.alpha, job.beta);
@@ -153,9 +159,12 @@ void matmul(Device& device, const BatchedMatmul& job, const Epilogue& then) {
   args.views[gpu::kRight] = right.read_by(launch);
   args.partials = launch.writes(partials.data());
   args.idle_runs = launch.reads(job.idle_runs);
+  args.ends = launch.reads(job.ends);
   args.depth = depth;
   args.options = plan.options;
   plan.run(launch, args, [] {});
+  args.batch = results_count;
+  args.options &= ~groups;
   if (plan.is_partial()) run_epilogue(device, launch, out.dtype, args);
 }
 

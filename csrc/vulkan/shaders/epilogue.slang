@@ -11,6 +11,7 @@ void main(uint3 id : SV_GroupID, uint thread : SV_GroupIndex) {
   const int row = line % args.rows, col = 4 * (group % across * TEAM + thread % TEAM);
   if (batch >= args.batch || col >= args.cols) return;
 
+  findOwnRanges(batch);
   real4 values = 0;
   if (has(kPartial)) {
     for (int split = 0; split < args.round.splits; ++split) {

@@ -24,9 +24,29 @@ static const int kSegments = 64;  // tensors that one dispatch can work on
 // number says whether the driver keeps subnormal halves.
 static const int kOwnConstants = 28;
 
+// Where shaders report bad input. Each field is 0 until then.
+struct Fault {
+  int64_t bad_index, index, bound;
+  int64_t zero_divisor;
+  int64_t assertion;  // one more than its message's number
+};
+
 // ---- elementwise.slang
 
-static const int kOperands = 5, kRank = 6, kPerThread = 4;
+static const int kOperands = 5, kRank = 6, kPerThread = 4, kLinks = 14;
+static const int64_t kNoIndex = -0x7FFFFFFFFFFFFFFFll;
+
+// An operator, and how its operands lie.
+struct Step {
+  uint64_t fault;
+  // For the operators that look up an index: it is `ignored`, or lies in [least, bound).
+  int64_t least, bound, ignored, index_stride;
+  int op, rank, types[kOperands];
+  uint size[kRank];  // innermost first; the outermost follows from the count
+  uint stride[kOperands * kRank];
+  uint random_keys[4];
+  int random_threshold;
+};
 
 struct ElementwiseSegment {
   uint64_t operand[kOperands];  // addresses or Numbers; the first is the result
@@ -34,18 +54,25 @@ struct ElementwiseSegment {
 };
 
 struct ElementwiseArgs {
-  uint size[kRank];  // innermost first; the outermost follows from the count
-  uint stride[kOperands * kRank];
-  uint random_keys[4];
-  int random_threshold;
-  uint segment_count;
+  Step step;
+  uint segment_count, unused;
   ElementwiseSegment segments[kSegments];
+};
+
+struct Link {
+  Step step;
+  ElementwiseSegment segment;
+};
+
+struct ChainArgs {
+  uint link_count, unused;
+  Link links[kLinks];
 };
 
 // ---- reduce.slang: [outer][length][inner] -> [outer][chunk][inner]
 
 static const int kSum = 0, kSumOfSquares = 1, kSumOfMagnitudes = 2, kMax = 3, kMin = 4;
-static const int kMaxMagnitude = 5;
+static const int kMaxMagnitude = 5, kProductOfAll = 6;
 
 struct ReduceSegment {
   uint64_t input, output;
@@ -54,6 +81,8 @@ struct ReduceSegment {
 
 struct ReduceArgs {
   Number divisor;
+  // Optional, for the extremes of one segment: where each was first met, and where each input was.
+  uint64_t positions, input_positions;
   uint outer, inner, chunk, lanes;  // `lanes` threads share an output
   uint take_root, segment_count;
   ReduceSegment segments[kSegments];
@@ -62,7 +91,7 @@ struct ReduceArgs {
 // ---- rows.slang
 
 static const int kSoftmax = 0, kLogSoftmax = 1, kSoftmaxBackward = 2, kLogSoftmaxBackward = 3;
-static const int kLayerNorm = 4, kLayerNormBackward = 5;
+static const int kLayerNorm = 4, kLayerNormBackward = 5;  // without a `mean`, an RMS norm's
 
 struct RowsArgs {
   uint64_t input, output, grad;  // for a softmax's backward, `input` is its result
@@ -71,17 +100,57 @@ struct RowsArgs {
   uint rows, cols, lanes, unused;
 };
 
-// ---- index.slang
+// ---- scan.slang: running sums or products along the middle of [outer][length][inner]
 
-static const int kGather = 0, kScatterAdd = 1;
-static const int kScatterChunk = 4096;
+static const int kScanChunk = 64;
 
-// Gather: output[i][j] = input[i * row_step + index[i] * index_step + j].
-// Scatter: output[index[i]][j] += input[i][j].
-struct IndexArgs {
-  uint64_t input, output, index, fault;
-  int64_t row_step, index_step, bound, ignored;
-  uint rows, cols, has_ignored, unused;
+// A thread has one chunk. It leaves its total in `totals`, or else its running values in `output`,
+// which go on from the running total of the chunks before it.
+struct ScanArgs {
+  uint64_t input, output, totals;
+  uint outer, length, inner, unused;
+};
+
+// ---- sort.slang
+
+static const int kMerge = 0, kSearch = 1;
+
+// Merge: in each row, `ways` sorted runs become one, of which the first `keep` are written.
+// Search: finds where each of a row's `width` inputs belongs among its `length` sorted numbers.
+struct SortArgs {
+  uint64_t input, input_positions, sorted, output, positions;
+  uint rows, length, width, run, ways, keep;
+  uint descending, after_equals;
+};
+
+// ---- accumulate.slang
+
+static const int kRunChunk = 64;
+
+// target[keys[i]] takes in values[order[i]], for rows of `cols` and keys that are sorted. A
+// negative key is left out. A run of one key that crosses into a new chunk leaves the rest as a
+// carry.
+struct AccumulateArgs {
+  uint64_t keys, order, values, target, carry_keys, carries;
+  uint count, cols;
+};
+
+// ---- adam.slang
+
+static const int kParameter = 0, kGradient = 1, kAverage = 2, kSquares = 3, kMostSquares = 4;
+static const int kStepCount = 5, kAdamOperands = 6;
+
+struct AdamSegment {
+  uint64_t operand[kAdamOperands];
+  uint count, first_group;
+};
+
+struct AdamArgs {
+  uint64_t rate_tensor, grad_scale, found_inf;  // each is 0, or the address of a float
+  Number rate, epsilon, decay;
+  Number beta[2], one_less_beta[2], log_beta[2];
+  uint is_decoupled, maximizes, segment_count, unused;
+  AdamSegment segments[kSegments];
 };
 
 #ifdef __cplusplus

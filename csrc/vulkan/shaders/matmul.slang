@@ -30,9 +30,11 @@ struct Walk {
   Stage stage;
 
   [mutating] void start(int factor, uint batch, int index, int depth, bool isOnly) {
-    Matrix from = matrixOf(factor, batch, factor == kLeft ? args.rows : args.depth,
-                           factor == kLeft ? args.depth : args.cols, TYPE);
+    const int terms = ownTerms.y - ownTerms.x;
+    Matrix from = matrixOf(factor, batch, factor == kLeft ? ownRows.y : terms,
+                           factor == kLeft ? terms : args.cols, TYPE);
     if (alongSum(factor) == (factor == kRight)) from = from.transposed();
+    from.address = from.addressOf(ownTerms.x, 0);  // grouped terms lie across the lines
     const bool along = alongSum(factor);
     lines = Lines(from, along ? index : depth, along ? depth : index);
     const int2 limit = lines.limit;
@@ -89,8 +91,10 @@ void main(uint3 id : SV_GroupID) {
   const uint down = ceilDiv(args.rows, ROWS), across = ceilDiv(args.cols, COLS);
   const uint group = dispatch.first_group + id.x, share = group / (down * across);
   const uint batch = share / args.round.splits, split = share % args.round.splits;
-  const int2 corner = cornerOf(group % (down * across), down, across);
-  const int2 steps = stepsOf(split, ceilDiv(args.depth, SIDE));
+  findOwnRanges(batch);
+  const int2 corner = cornerOf(group % (down * across), down, across) + int2(ownRows.x, 0);
+  if (has(kGroupsRows) && corner.x >= ownRows.y) return;
+  const int2 steps = stepsOf(split, ceilDiv(ownTerms.y - ownTerms.x, SIDE));
 
   Product product;
   product.clear();

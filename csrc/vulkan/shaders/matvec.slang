@@ -51,9 +51,12 @@ void main(uint3 id : SV_GroupID) {
   const uint batch = share / args.round.splits, split = share % args.round.splits;
   // Neighbouring lanes read neighbouring pieces, whichever way the matrix lies.
   const uint member = lane / TEAMS, team = subgroup * TEAMS + lane % TEAMS;
-  const int row = group / across % down * ROWS, col = group % across * COLS + team * TEAM_COLS;
+  findOwnRanges(batch);
+  const int row = ownRows.x + group / across % down * ROWS;
+  const int col = group % across * COLS + team * TEAM_COLS;
+  if (has(kGroupsRows) && row >= ownRows.y) return;
 
-  Matrix left = matrixOf(kLeft, batch, args.rows - row, args.depth, TYPE, true);
+  Matrix left = matrixOf(kLeft, batch, ownRows.y - row, args.depth, TYPE, true);
   left.address = left.addressOf(row, 0);
   Matrix right = matrixOf(kRight, batch, args.depth, args.cols, TYPE);
   if (alongSum()) right = right.transposed();

@@ -1,4 +1,4 @@
-// Softmax and layer normalisation of dense rows, forward and backward.
+// Softmax, and layer and RMS normalisation, of dense rows, forward and backward.
 #include "lib/lanes.slang"
 #include "lib/math.slang"
 
@@ -48,8 +48,10 @@ void softmaxBackward() {
 
 void layerNorm() {
   real mean = 0, variance = 0;
-  EACH_COLUMN mean += read(args.input, j);
-  mean = average(mean);
+  if (args.mean != 0) {
+    EACH_COLUMN mean += read(args.input, j);
+    mean = average(mean);
+  }
   EACH_COLUMN {
     const real centred = read(args.input, j) - mean;
     variance += centred * centred;
@@ -58,21 +60,22 @@ void layerNorm() {
   EACH_COLUMN write(j, (read(args.input, j) - mean) * inverse * parameter(args.weight, j, 1) +
                            parameter(args.bias, j, 0));
   if (end > 0 && thread % args.lanes == 0) {
-    store(args.mean, row, kReal, mean);
+    if (args.mean != 0) store(args.mean, row, kReal, mean);
     store(args.inverse_deviation, row, kReal, inverse);
   }
 }
 
 void layerNormBackward() {
   const uint at = min(row, args.rows - 1);
-  const real mean = load(args.mean, at, kReal), inverse = load(args.inverse_deviation, at, kReal);
+  const real mean = args.mean == 0 ? real(0) : load(args.mean, at, kReal);
+  const real inverse = load(args.inverse_deviation, at, kReal);
   real meanGrad = 0, alongInput = 0;
   EACH_COLUMN {
     const real grad = read(args.grad, j) * parameter(args.weight, j, 1);
     meanGrad += grad;
     alongInput += grad * (read(args.input, j) - mean) * inverse;
   }
-  meanGrad = average(meanGrad);
+  meanGrad = args.mean == 0 ? real(0) : average(meanGrad);
   alongInput = average(alongInput);
   EACH_COLUMN {
     const real grad = read(args.grad, j) * parameter(args.weight, j, 1);

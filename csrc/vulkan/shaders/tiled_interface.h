@@ -103,6 +103,8 @@ static const int kWideInput = 512;  // as kWideResults, for the epilogue's own i
 // Leave out the idle runs: of the result's rows, or of the sum.
 static const int kSkipsRows = 1024, kSkipsSteps = 2048;
 static const int kRunRows = 32;
+// Each batch has its own range of the result's rows, or of the sum.
+static const int kGroupsRows = 4096, kGroupsTerms = 8192;
 
 static const int kLeft = 0, kRight = 1, kAdded = 2, kProduct = 3, kOutput = 4, kSkipped = 5;
 static const int kSaved = 6, kMatmulViews = 7;
@@ -114,6 +116,7 @@ struct MatmulArgs {
   View views[kMatmulViews];
   uint64_t partials;   // dense [batch][split][rows][columns in whole quads], in the compute type
   uint64_t idle_runs;  // an int for each run, which is 1 if a factor is zero there
+  uint64_t ends;       // an int for each batch, at which its range ends and the next one starts
   DropoutArgs dropout;
   Number alpha, beta;
   Round round;

@@ -10,6 +10,21 @@ ConstantBuffer<MatmulArgs> args;
 #include "math.slang"
 #include "options.slang"
 
+// A batch's rows of the result and terms of the sum, each as [x, y).
+static int2 ownRows, ownTerms;
+
+void findOwnRanges(uint batch) {
+  ownRows = int2(0, args.rows);
+  ownTerms = int2(0, args.depth);
+  if (!has(kGroupsRows | kGroupsTerms)) return;
+  int* ends = (int*)args.ends;
+  const int all = has(kGroupsRows) ? args.rows : args.depth;
+  const int first = clamp(ends[max(batch, 1) - 1], 0, batch == 0 ? 0 : all);
+  const int2 range = int2(first, clamp(ends[batch], first, all));
+  if (has(kGroupsRows)) ownRows = range;
+  else ownTerms = range;
+}
+
 // Writes the block of a batch's result that starts at `corner`.
 struct Epilogue : IWriter {
   int2 corner;
@@ -19,13 +34,15 @@ struct Epilogue : IWriter {
 
   static Matrix operand(int view, bool isUsed, uint batch) {
     if (!isUsed) return Matrix(0, 0, 0, TYPE, 0, 0, has(kWideResults));
-    return matrixOf(view, batch, args.rows, args.cols, TYPE, has(kWideResults));
+    return matrixOf(view, batch, ownRows.y, args.cols, TYPE, has(kWideResults));
   }
 
   __init(uint batch, uint split, int2 at, bool leavesPartial) {
     corner = at;
     isPartial = leavesPartial;
-    partial = partialSums(args.partials, batch * args.round.splits + split, args.rows, args.cols);
+    const uint result = has(kGroupsRows) ? 0 : batch;
+    partial = partialSums(args.partials, result * args.round.splits + split, args.rows, args.cols);
+    partial.rows = ownRows.y;
     added = operand(kAdded, has(kAddend), batch);
     product = operand(kProduct, has(kKeepsProduct), batch);
     output = operand(kOutput, !leavesPartial, batch);

@@ -5,7 +5,13 @@
 
 groupshared real laneValues[kThreads];
 
+// What leaves any value as it is, when they are combined.
+real neutral(int how) {
+  return how == kMax ? -INFINITY - 1 : how == kMin ? INFINITY : real(how == kProductOfAll);
+}
+
 real combine(int how, real a, real b) {
+  if (how == kProductOfAll) return a * b;
   return how == kMax || how == kMaxMagnitude ? larger(a, b) : how == kMin ? smaller(a, b) : a + b;
 }
 
