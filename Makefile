@@ -34,7 +34,7 @@ test-native:
 test-install: build $(VENV)/requirements-dev.done
 	$(BIN)/python tools/check_install.py $(ARGS)
 
-gpu-compile: build ## ARGS names chips, or is --quick
+gpu-compile: build ## ARGS names chips, --quick, or --only TEXT
 	$(BIN)/python -m tools.gpu_compile $(ARGS)
 
 gpu-report:

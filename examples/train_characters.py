@@ -50,22 +50,34 @@ class CharacterModel(nn.Module):
         return self.head(x)
 
 
+def has_matrix_units(device: str) -> bool:
+    """Those of a Vulkan GPU, for float16. Mixed precision pays where there are some."""
+    if not device.startswith("vulkan"):
+        return False
+    vulkan = importlib.import_module("flash_ext.vulkan")
+    vulkan.synchronize(device)  # opening the device tries them
+    return vulkan.get_device_properties(device).limits.float16_matrix is not None
+
+
 def train(layer: Layer, text: str, context: int, device: str) -> Iterator[float]:
     """Takes steps for ever, and yields each one's loss."""
-    if device.startswith("vulkan"):
-        importlib.import_module("flash_ext.vulkan")
+    mixed, kind = has_matrix_units(device), device.partition(":")[0]
     torch.manual_seed(0)
     alphabet = {character: code for code, character in enumerate(sorted(set(text)))}
     windows = torch.tensor([alphabet[character] for character in text]).unfold(0, context + 2, 1)
     model = CharacterModel(layer, len(alphabet), context).to(device)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=5e-3, foreach=True)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=5e-3, fused=True)
+    scaler = torch.amp.GradScaler(kind, enabled=mixed)
     while True:
         batch = windows[torch.randint(len(windows), (BATCH,))].to(device)
-        loss = F.cross_entropy(model(batch[:, :-1]).flatten(0, 1), batch[:, 2:].flatten())
+        with torch.autocast(kind, enabled=mixed):
+            loss = F.cross_entropy(model(batch[:, :-1]).flatten(0, 1), batch[:, 2:].flatten())
         optimizer.zero_grad()
-        loss.backward()
+        scaler.scale(loss).backward()
+        scaler.unscale_(optimizer)
         nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
-        optimizer.step()
+        scaler.step(optimizer)
+        scaler.update()
         yield loss.item()
 
 
@@ -111,7 +123,8 @@ def main() -> None:
     if arguments.context < 2 or not arguments.seconds > 0:
         parser.error("--context must be 2 or more, and --seconds positive")
     text = read_text(arguments.text, arguments.context)
-    print(f"Training on {len(text):,} characters, on {arguments.device}")
+    precision = "mixed precision" if has_matrix_units(arguments.device) else "float32"
+    print(f"Training on {len(text):,} characters, on {arguments.device}, in {precision}")
 
     losses, start = [], time.perf_counter()
     with tqdm(total=arguments.seconds, bar_format="{percentage:3.0f}%|{bar}| {desc}") as bar:

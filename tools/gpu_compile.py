@@ -1,4 +1,4 @@
-"""Compiles the attention and matmul shaders for real GPUs, and fails if one of them spills.
+"""Compiles the shaders for real GPUs, and fails if one of them spills.
 
 The figures are the compilers' output. Nothing runs, so none of them is a timing.
 """
@@ -94,38 +94,46 @@ def _traffic(shader: Shader) -> Row:
 
 
 def _row(shader: Shader) -> Row:
-    tiling, statistics = shader["tiling"], shader["statistics"]
-    roles = _ATTENTION_ROLES if shader["name"].startswith("attention") else _MATMUL_ROLES
-    sides = (tiling[side] for side in ("rows", "cols", "side"))
-    return {
+    statistics = shader["statistics"]
+    row: Row = {
         "workload": shader["workload"],
-        "computes": roles[tiling["role"]],
-        "block": "×".join(str(side) for side in sides if side),
+        "computes": shader["name"] + shader["variant"],
+        "block": "",
         "registers": next((statistics[name] for name in _REGISTERS if name in statistics), ""),
         "waves": next((statistics[name] for name in _WAVES if name in statistics), ""),
         "spills": shader["spills"],
-        "others_per_product": "",
-        "multiply_add_share": "",
+        **dict.fromkeys(("others_per_product", "multiply_add_share"), ""),
+        **dict.fromkeys(("global_bytes", "shared_bytes"), ""),
+    }
+    if shader["name"] not in _TILED:
+        return row
+    tiling = shader["tiling"]
+    roles = _ATTENTION_ROLES if shader["name"].startswith("attention") else _MATMUL_ROLES
+    sides = (tiling[side] for side in ("rows", "cols", "side"))
+    return {
+        **row,
+        "computes": roles[tiling["role"]],
+        "block": "×".join(str(side) for side in sides if side),
         **(_step_mix(shader) if "code" in shader else {}),
         **_traffic(shader),
     }
 
 
-def compile_for(chip: gpu_drivers.Chip, quick: bool) -> list[Shader]:
-    command = [sys.executable, "-m", "tools.gpu_workloads", *["--quick"] * quick]
+def compile_for(chip: gpu_drivers.Chip, only: str, quick: bool) -> list[Shader]:
+    command = [sys.executable, "-m", "tools.gpu_workloads", only, *["--quick"] * quick]
     listed, log = gpu_drivers.run(chip, command, {"RADV_DEBUG": "cs,asm"})
     shaders: list[Shader] = json.loads(listed.splitlines()[-1])
     if chip.driver == "radeon":
         for shader, code in zip(shaders, log.split("disasm:\n")[1:], strict=True):
             shader["code"] = code
-    return [shader for shader in shaders if shader["name"] in _TILED]
+    return [shader for shader in shaders if shader["workload"]]
 
 
 def faults_of(name: str, shader: Shader, row: Row) -> list[str]:
     """Spills on any chip, and on navi31 the limits that the manual states."""
     faults = ["spills"] * (shader["spills"] > 0)
     faults += ["has no statistics"] * (not shader["statistics"])
-    if name != "navi31":
+    if name != "navi31" or shader["name"] not in _TILED:
         return faults
     if float(row["waves"]) < (6 if shader["name"] == "attention_backward" else 8):
         faults.append("leaves too few waves")
@@ -144,6 +152,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("chips", nargs="*", help=f"of {', '.join(known)}")
     parser.add_argument("--quick", action="store_true", help="fewer shapes and options")
+    parser.add_argument("--only", default="", help="the workloads whose names hold this text")
     arguments = parser.parse_args()
     names = arguments.chips or list(gpu_drivers.CHIPS)
     if unknown := set(names) - set(known):
@@ -151,7 +160,9 @@ def main() -> None:
     gpu_drivers.install()
     failures = []
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        compiled = pool.map(lambda name: compile_for(known[name], arguments.quick), names)
+        compiled = pool.map(
+            lambda name: compile_for(known[name], arguments.only, arguments.quick), names
+        )
         for name, shaders in zip(names, compiled, strict=True):
             used = [shader for shader in shaders if shader["launches"]]
             passed_over = sum(shader["spills"] > 0 for shader in shaders if not shader["launches"])

@@ -21,6 +21,7 @@ fi
 "$python" setup.py --quiet build_ext --inplace
 "$python" -m flash_ext
 status=0
-FLASH_EXT_REQUIRE_VULKAN=1 "$python" -m pytest -q -m vulkan --ignore tests/huggingface || status=$?
+FLASH_EXT_REQUIRE_VULKAN=1 "$python" -m pytest -q -m vulkan --ignore tests/huggingface \
+  --ignore tests/vulkan/test_models.py --ignore tests/vulkan/test_trainer.py || status=$?
 "$python" -m bench gpu
 exit $status

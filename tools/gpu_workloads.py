@@ -1,4 +1,7 @@
-"""The calls whose shaders `gpu_compile` examines. Run under a driver, it prints them as JSON."""
+"""The calls whose shaders `gpu_compile` examines. Run under a driver, it prints them as JSON.
+
+Its arguments are a part of the labels to run, which may be empty, and optionally `--quick`.
+"""
 
 import importlib
 import itertools
@@ -10,6 +13,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.nn import functional as F
 
 import flash_ext
 from flash_ext._backends.portable.linear import Activation
@@ -51,6 +55,35 @@ def _linear(dtype: torch.dtype, rows: int, width: int, fused: bool = False) -> N
     fused_linear(x, weight, new(width), residual, rate, activation).backward(x.detach())
 
 
+def _experts(dtype: torch.dtype, rows: int) -> None:
+    new = partial(torch.empty, dtype=dtype, device="vulkan", requires_grad=True)
+    x, ends = new(rows, 2048), torch.empty(8, dtype=torch.int32, device="vulkan")
+    F.grouped_mm(x, new(8, 2048, 2048).mT, offs=ends).backward(x.detach())
+
+
+def _operators(dtype: torch.dtype, quick: bool) -> None:
+    """Each shader that is not tiled, and the elementwise operators with the longest code."""
+    x = torch.empty(300, 5000, dtype=dtype, device="vulkan")
+    index = torch.empty(300, dtype=torch.int64, device="vulkan")
+    functions = [torch.neg, torch.sort, torch.argmax, lambda x: x[0, :9].neg(), lambda x: x[index]]
+    functions += [lambda x: x.cumsum(1), lambda x: x.index_add(0, index, x)]
+    if not quick:
+        functions += [lambda x: x % x, lambda x: x // x, lambda x: x**x, lambda x: x.prod(0)]
+        functions += [lambda x: torch.searchsorted(x, x), lambda x: x.index_copy(0, index, x)]
+    if dtype.is_floating_point:
+        functions += [torch.sin, torch.erfinv, _normalise_and_update]
+        functions += [torch.tan, torch.acos, torch.asinh, torch.sinh, torch.exp2] * (not quick)
+    for function in functions:
+        function(x)
+    torch.accelerator.current_stream().query()  # records the small ones
+
+
+def _normalise_and_update(x: torch.Tensor) -> None:
+    x = x.detach().requires_grad_()
+    F.rms_norm(x, x.shape[1:]).softmax(1).backward(x.detach())
+    torch.optim.AdamW([x], amsgrad=True, fused=True).step()
+
+
 def workloads(quick: bool) -> Iterator[tuple[str, Callable[[], None]]]:
     for dtype in DTYPES[: 2 if quick else 3]:
         name = str(dtype).removeprefix("torch.")
@@ -66,6 +99,8 @@ def workloads(quick: bool) -> Iterator[tuple[str, Callable[[], None]]]:
         yield f"linear, {name}, 1 row", partial(_linear, dtype, 1, 2048)
         if quick:
             continue
+        for rows in (4096, 8):
+            yield f"experts, {name}, {rows} rows", partial(_experts, dtype, rows)
         yield f"attention, {name}, head 128, 24 tokens", partial(_attention, dtype, 128, "", 24)
         for width, group in ((64, 1), (128, 8)):
             label = f"decoding, {name}, head {width}, {group} to a group"
@@ -73,6 +108,11 @@ def workloads(quick: bool) -> Iterator[tuple[str, Callable[[], None]]]:
         yield f"linear, {name}, GELU and dropout", partial(_linear, dtype, 4096, 2048, True)
         yield f"linear, {name}, 8 rows", partial(_linear, dtype, 8, 2048)
         yield f"linear, {name}, 200 wide", partial(_linear, dtype, 4096, 200)
+    has_float64 = importlib.import_module("flash_ext.vulkan").get_device_properties().limits.float64
+    for dtype in [torch.float32, torch.int64] + [*DTYPES[1:], torch.float64][: 2 + has_float64] * (
+        not quick
+    ):
+        yield f"operators, {str(dtype).removeprefix('torch.')}", partial(_operators, dtype, quick)
 
 
 def main() -> None:
@@ -81,10 +121,14 @@ def main() -> None:
     if "radv" in adapter.driver and adapter.shares_graphics_queue:
         sys.exit("AMD's chips have a queue for compute alone, but the graphics queue was chosen")
     labels = [""] * len(native.compiled_shaders(0))
+    limits = importlib.import_module("flash_ext.vulkan").get_device_properties().limits
+    limits.inspects_all = True
+    native.set_limits(0, limits)
     for label, run in workloads("--quick" in sys.argv):
-        run()
+        if sys.argv[1] in label:
+            run()
         labels += [label] * (len(native.compiled_shaders(0)) - len(labels))
-    fields = ("name", "flavour", "tiling", "statistics", "spills", "launches")
+    fields = ("name", "variant", "flavour", "tiling", "statistics", "spills", "launches")
     shaders = [
         {"workload": label, **{field: getattr(shader, field) for field in fields}}
         for label, shader in zip(labels, native.compiled_shaders(0), strict=True)

@@ -46,6 +46,8 @@ struct Limits {
   bool few_shapes = false;
   // Elementwise operators on up to so many elements take less time than a dispatch of their own.
   int chained_elements = 0;
+  // Whether to ask for the statistics of every shader. Only the tiled ones are chosen by them.
+  bool inspects_all = false;
 
   std::optional<MatrixShape> matrix_for(DType dtype) const {
     if (dtype == DType::kFloat16) return float16_matrix;

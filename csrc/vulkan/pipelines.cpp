@@ -150,7 +150,8 @@ const Pipeline& Pipelines::get(const Shader& shader) {
 
   auto info = FLASH_VK(ComputePipelineCreateInfo, COMPUTE_PIPELINE_CREATE_INFO);
   info.layout = layout;
-  const bool reports = adapter_.reports_statistics && shader.uses_subgroups;
+  const bool reports =
+      adapter_.reports_statistics && (shader.uses_subgroups || adapter_.limits.inspects_all);
   if (reports) info.flags = VK_PIPELINE_CREATE_CAPTURE_STATISTICS_BIT_KHR;
   info.stage = FLASH_VK(PipelineShaderStageCreateInfo, PIPELINE_SHADER_STAGE_CREATE_INFO);
   info.stage.stage = VK_SHADER_STAGE_COMPUTE_BIT;

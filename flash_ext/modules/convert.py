@@ -11,7 +11,7 @@ from torch.nn.utils import parametrize
 
 from flash_ext._arguments import checks
 from flash_ext.errors import ArgumentError
-from flash_ext.huggingface import models, padding
+from flash_ext.huggingface import models, norms, padding
 from flash_ext.modules import linear
 from flash_ext.modules.attention import MultiheadAttention
 from flash_ext.modules.decoder import TransformerDecoderLayer
@@ -35,6 +35,7 @@ def convert(model: Model, *, skip_padding: bool = False) -> Model:
       methods, and reaches ours through `super()`.
     - A model of transformers gets our attention if it can take it, and then our dropout too.
     - Linear layers keep their class, and use our product on the calls where that is faster.
+    - After `import flash_ext.vulkan`, transformers' RMS norms become one shader on that device.
 
     Parameters, hooks and an optimizer all stay valid. What changed is logged to "flash_ext" at the
     level INFO, and there is a warning if that was nothing.
@@ -50,7 +51,7 @@ def convert(model: Model, *, skip_padding: bool = False) -> Model:
     changes: collections.Counter[str] = collections.Counter()
     for module in model.modules():
         kind = type(module).__name__
-        changes[kind] += _change_class(module) or linear.convert(module)
+        changes[kind] += _change_class(module) or linear.convert(module) or norms.convert(module)
     for part in models.switch_to_ours(model):
         changes[f"attention of {type(part).__name__}"] += 1
         dropouts = [module for module in part.modules() if type(module) is nn.Dropout]

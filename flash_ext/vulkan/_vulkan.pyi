@@ -42,6 +42,7 @@ class Limits:
     work_per_submission: float
     few_shapes: bool
     chained_elements: int
+    inspects_all: bool
     def __init__(self, other: Limits = ..., /) -> None: ...
 
 class Adapter:
@@ -74,6 +75,7 @@ def fallback_counts() -> dict[str, int]: ...
 
 class CompiledShader:
     name: str
+    variant: str
     flavour: str
     launches: int
     tiling: dict[str, int]

@@ -1,6 +1,7 @@
 """What torch does for its own accelerators, but not for one from outside."""
 
 import functools
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,8 @@ from flash_ext import _torch
 from flash_ext.vulkan import runtime
 
 Function = Callable[..., Any]
+
+_STREAM_MISMATCH = re.compile(r"_stream\b.*INTERNAL ASSERT|does not match .* stream's device type")
 
 
 def _add_methods() -> None:
@@ -59,14 +62,14 @@ def _serving_the_cpu_too(configure: Function) -> Function:
 
 
 def _explaining(run_backward: Function, other: str) -> Function:
-    """Autograd knows the streams of one kind of accelerator, and fails an assertion on another."""
+    """Autograd knows the streams of one kind of accelerator, and trips over those of another."""
 
     @functools.wraps(run_backward)
     def explained(*args: Any, **kwargs: Any) -> Any:
         try:
             return run_backward(*args, **kwargs)
         except RuntimeError as error:
-            if "INTERNAL ASSERT" not in str(error) or "stream" not in str(error):
+            if not _STREAM_MISMATCH.search(str(error)):
                 raise
             raise RuntimeError(
                 f"this process cannot run a backward pass on {other}, because importing "

@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from harness import ROOT, run_python
+from harness import ROOT, device_limits, run_python
 
 from flash_ext import _C, vulkan
 
@@ -61,6 +61,9 @@ def test_the_demo_learns_a_file_as_windows_saves_it(device, tmp_path):
     ).stdout
     first, last = map(float, re.search(r"Loss: (\S+) at first, (\S+) after", out).groups())
     assert "Training on 950 characters" in out
+    assert ("mixed precision" in out) == (
+        device.type == "vulkan" and bool(device_limits().float16_matrix)
+    )
     assert last < first
     assert re.search(r"torch on cpu +[\d,]+ +-?[\d,]+", out)
 

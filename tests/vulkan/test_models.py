@@ -2,12 +2,15 @@
 
 import contextlib
 import copy
+import pickle
 
 import pytest
 import small_models
 import torch
-from harness import counted
+from harness import counted, launched_shaders
 from torch.overrides import TorchFunctionMode
+
+import flash_ext
 
 pytestmark = pytest.mark.vulkan
 GPU = torch.device("vulkan:0")
@@ -112,6 +115,23 @@ def test_other_ways_to_generate(options):
     assert counts["fallbacks"] == []
 
 
-def test_the_dispatches_of_a_token():
-    model = small_models.model("llama").eval().to(GPU)
-    assert cost_of_a_token(model, "llama")["dispatches"] <= 70
+@pytest.mark.parametrize(("prepare", "most"), [(lambda model: model, 66), (flash_ext.convert, 56)])
+def test_the_dispatches_of_a_token(prepare, most):
+    model = prepare(small_models.model("llama").eval().to(GPU))
+    assert cost_of_a_token(model, "llama")["dispatches"] <= most
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", ["llama", "qwen3", "gemma3", "mixtral"])
+def test_convert_fuses_the_norms(name, dtype):
+    model = small_models.model(name).to(dtype)
+    norm, x = model.model.norm, torch.randn(3, 5, 32).to(dtype)
+    torch.nn.init.normal_(norm.weight)
+    expected = norm(x)
+    flash_ext.convert(model)
+    assert torch.equal(norm(x), expected)
+    norm, x = pickle.loads(pickle.dumps(norm)).to(GPU), x.to(GPU)
+    with launched_shaders() as ran, torch.autocast("vulkan"):
+        ours = norm(x)
+    assert "rows" in {shader.name for shader in ran}
+    torch.testing.assert_close(ours.cpu(), expected)

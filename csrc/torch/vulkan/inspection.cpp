@@ -49,7 +49,8 @@ void bind_limits(py::module_& module) {
       .FLASH_FIELD(Limits, turns_tiles)
       .FLASH_FIELD(Limits, work_per_submission)
       .FLASH_FIELD(Limits, few_shapes)
-      .FLASH_FIELD(Limits, chained_elements);
+      .FLASH_FIELD(Limits, chained_elements)
+      .FLASH_FIELD(Limits, inspects_all);
   py::class_<Adapter>(module, "Adapter")
       .FLASH_FIELD(Adapter, driver)
       .FLASH_FIELD(Adapter, limits)
@@ -72,6 +73,7 @@ void bind_shaders(py::module_& module) {
   py::class_<Compiled>(module, "CompiledShader")
       .FLASH_FIELD(Compiled, launches)
       .def_property_readonly("name", [](const Compiled& c) { return c.shader.name; })
+      .def_property_readonly("variant", [](const Compiled& c) { return c.shader.variant; })
       .def_property_readonly("flavour", [](const Compiled& c) { return c.shader.flavour; })
       .def_property_readonly("tiling", [](const Compiled& c) { return tiling_of(c.shader); })
       .def_property_readonly("statistics", [](const Compiled& c) { return c.pipeline.statistics; })
