@@ -61,6 +61,7 @@ in_transform = _find("torch._C:_are_functorch_transforms_active")
 is_tracing = _find("torch._C:_is_tracing")
 is_profiling = _find("torch._C:_autograd._profiler_enabled")
 is_any_autocast_enabled = _find("torch._C:_is_any_autocast_enabled")
+outside_autocast = _find("torch._C:_DisableAutocast")
 outside_transforms = _find("torch._C:_DisableFuncTorch")
 outside_dispatch_modes = _find("torch.utils._python_dispatch:_disable_current_modes")
 _is_grad_wrapper = _find("torch._C:_functorch.is_gradtrackingtensor")
@@ -166,6 +167,7 @@ def decomposition_of(name: str) -> Callable[..., Any] | None:
 
 # Tensors and their subclasses
 
+shares_memory = _find("torch._C:_is_alias_of")
 lazy_clone = _find("torch:_lazy_clone")
 view_base = _find("torch:Tensor._base.__get__")
 has_own_dispatch = _find("torch:Tensor._python_dispatch.__get__")
@@ -264,6 +266,17 @@ def wrap_tensor_printer(wrapper: Callable[[Any], Any]) -> None:
 
 def wrap_default_compiler(wrapper: Callable[[Any], Any]) -> None:
     _wrap("torch:_TorchCompileInductorWrapper", "__call__", wrapper)
+
+
+def hide_from_fast_paths() -> None:
+    """Torch's transformer modules then keep an outside device off their fused inference path."""
+    _wrap(
+        "torch.utils.backend_registration", "_privateuse1_backend_name", lambda _: "privateuseone"
+    )
+
+
+def wrap_parallel_device(wrapper: Callable[[Any], Any]) -> None:
+    _wrap("torch.nn.parallel.data_parallel:", "_get_available_device_type", wrapper)
 
 
 def wrap_backward(wrapper: Callable[[Any], Any]) -> None:

@@ -61,6 +61,11 @@ def _serving_the_cpu_too(configure: Function) -> Function:
     return with_cpu
 
 
+def _unless_ours(device_type: Function) -> Function:
+    """`nn.DataParallel` can scatter only on CUDA. Without a device it calls its module as it is."""
+    return lambda: None if (found := device_type()) == "vulkan" else found
+
+
 def _explaining(run_backward: Function, other: str) -> Function:
     """Autograd knows the streams of one kind of accelerator, and trips over those of another."""
 
@@ -85,6 +90,8 @@ def close(displaced: torch.device | None) -> None:
     _add_methods()
     _torch.wrap_tensor_printer(_printing_from_the_host)
     _torch.wrap_default_compiler(_running_as_traced)
+    _torch.hide_from_fast_paths()  # which need nested tensors, and kernels that only the CPU has
+    _torch.wrap_parallel_device(_unless_ours)
     _torch.profile_with_events("vulkan")
     other = displaced.type if displaced else "another accelerator"
     _torch.wrap_backward(functools.partial(_explaining, other=other))

@@ -136,7 +136,7 @@ def test_grouped_products(dtype, ends, depth):
         lambda x, i: x[i, i * 0],
         lambda x, i: x.gather(1, i[None]),
         lambda x, i: x.scatter_(1, i[None], 1.0),
-        lambda x, i: x.index_add_(0, i, x),
+        lambda x, i: x.index_add_(0, i, x.clone()),
         lambda x, i: x.index_put_((i, i * 0), x[0].clone()),
     ],
 )

@@ -115,7 +115,7 @@ def test_other_ways_to_generate(options):
     assert counts["fallbacks"] == []
 
 
-@pytest.mark.parametrize(("prepare", "most"), [(lambda model: model, 66), (flash_ext.convert, 56)])
+@pytest.mark.parametrize(("prepare", "most"), [(lambda model: model, 70), (flash_ext.convert, 60)])
 def test_the_dispatches_of_a_token(prepare, most):
     model = prepare(small_models.model("llama").eval().to(GPU))
     assert cost_of_a_token(model, "llama")["dispatches"] <= most

@@ -192,7 +192,11 @@ class TableKernel final : public c10::OperatorKernel {
     const bool is_arithmetic = (op >= Operator::Threshold && op <= Operator::FloorDiv) ||
                                op == Operator::ShiftLeft || op == Operator::ShiftRight;
     covered_if(!is_arithmetic || type != at::kBool);
-    if (op == Operator::Fill || op == Operator::MaskedFill) covered_if(operands.back().dim() == 0);
+    if (op == Operator::Fill || op == Operator::MaskedFill) {
+      Tensor& value = operands.back();
+      covered_if(value.dim() == 0);
+      if (value.is_alias_of(out)) value = value.clone();
+    }
     return apply(op, rule, out, operands);
   }
 

@@ -31,7 +31,8 @@ Tensor& reduce(int how, Finish finish, const Tensor& self, at::OptionalIntArrayR
     (reduced[dim] ? length : is_trailing ? inner : outer) *= self.size(dim);
     if (keep || !reduced[dim]) shape.push_back(reduced[dim] ? 1 : self.size(dim));
   }
-  covered_if(std::max({outer, length, inner}) <= INT32_MAX &&
+  // The shader numbers its partial results, each of 512 terms or more, in 32 bits.
+  covered_if(std::max(outer * inner * ceil_div(length + 1, 512), length) <= INT32_MAX &&
              (length > 0 || how <= gpu::kSumOfMagnitudes || how == gpu::kProductOfAll));
   kept.append(middle);
   kept.append(trailing);

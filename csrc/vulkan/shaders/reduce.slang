@@ -25,13 +25,13 @@ void main(uint3 id : SV_GroupID, uint thread : SV_GroupIndex) {
   // Neighbouring threads read neighbouring elements, whichever dimension is innermost.
   const uint outputs = kThreads / args.lanes, spacing = args.inner == 1 ? 1 : outputs;
   const uint lane = thread / spacing % args.lanes;
-  const uint64_t output = uint64_t(group - segment.first_group) * outputs +
-                          (args.inner == 1 ? thread / args.lanes : thread % outputs);
+  const uint output = (group - segment.first_group) * outputs +
+                      (args.inner == 1 ? thread / args.lanes : thread % outputs);
   const uint chunks = max(1u, (segment.length + args.chunk - 1) / args.chunk);
-  const uint64_t outer = output / args.inner / chunks;
-  const uint first = uint(output / args.inner % chunks) * args.chunk;
+  const uint outer = output / args.inner / chunks;
+  const uint first = output / args.inner % chunks * args.chunk;
   const uint end = outer < args.outer ? min(first + args.chunk, segment.length) : 0;
-  const int64_t start = int64_t(outer * segment.length * args.inner + output % args.inner);
+  const int64_t start = int64_t(outer) * segment.length * args.inner + output % args.inner;
 
   real value = neutral(HOW);
   uint position = kNowhere;

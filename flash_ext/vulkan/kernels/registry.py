@@ -26,6 +26,14 @@ def covered_if(condition: object) -> None:
         raise NotCoveredError
 
 
+def format_of(*tensors: Tensor) -> torch.memory_format:
+    """The memory format of a result: with its channels last, if any of these has them so."""
+    form = {4: torch.channels_last, 5: torch.channels_last_3d}.get(tensors[0].dim())
+    if form and any(t.is_contiguous(memory_format=form) and not t.is_contiguous() for t in tensors):
+        return form
+    return torch.contiguous_format
+
+
 def kernel(name: str) -> Callable[[Function], Function]:
     """`name` is that of the functional overload, such as "var.correction".
 
@@ -38,7 +46,9 @@ def kernel(name: str) -> Callable[[Function], Function]:
         for form in itertools.filterfalse(_torch.is_composite, _forms(base, functional)):
             is_in_place = form.overloadpacket.__name__ != base
             outs = [a.name for a in _torch.schema_arguments(form) if a.is_out]
-            compute = functools.partial(_write, function, outs) if outs or is_in_place else function
+            compute = functools.partial(_new, function)
+            if outs or is_in_place:
+                compute = functools.partial(_write, function, outs)
             before = torch.library.get_kernel(form, KEY)
             library.impl(form, functools.partial(_run, compute, before), KEY, with_keyset=True)
         return function
@@ -68,9 +78,17 @@ def _run(compute: Callable[..., Any], before: Any, keys: Any, *args: Any, **kwar
         for value in (*args, *kwargs.values()):
             if isinstance(value, Tensor) and not value.is_cpu:
                 covered_if(_has_shaders(value.device, value.dtype))
-        return compute(*args, **kwargs)
+        with _torch.outside_autocast():
+            return compute(*args, **kwargs)
     except NotCoveredError:
         return before.call_boxed(keys, *args, **kwargs)
+
+
+def _new(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Where there is nothing to do, a function may return its input, which an operator must not."""
+    result = function(*args, **kwargs)
+    is_shared = isinstance(result, Tensor) and _torch.shares_memory(result, args[0])
+    return result.clone() if is_shared else result
 
 
 def _write(function: Callable[..., Any], outs: list[str], *args: Any, **kwargs: Any) -> Any:

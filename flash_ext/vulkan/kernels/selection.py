@@ -133,3 +133,10 @@ def _unique_consecutive(
     covered_if(x.numel() > 0 and dim is None)
     values, run, counts = _runs(x.reshape(-1))
     return values, run.view(x.shape), counts
+
+
+@kernel("_nested_tensor_from_mask_left_aligned")
+def _is_left_aligned(x: Tensor, mask: Tensor) -> bool:
+    """`nn.TransformerEncoder` asks this of its padding in inference."""
+    covered_if(mask.dtype == torch.bool and x.dim() == 3 and mask.shape == x.shape[:2])
+    return bool((mask[:, 1:] <= mask[:, :-1]).all())

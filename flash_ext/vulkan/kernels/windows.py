@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from flash_ext.vulkan.kernels.registry import KEY, covered_if, kernel, library
+from flash_ext import _torch
+from flash_ext.vulkan.kernels.registry import KEY, covered_if, format_of, kernel, library
 
 # A product takes as many samples as fit into so many elements of unrolled windows.
 _MOST_UNROLLED = 1 << 26
@@ -81,6 +82,11 @@ class _Convolution:
         unrolled = groups * self.weight.size(2) * math.prod(windows.count)
         self.samples = max(_MOST_UNROLLED // unrolled, 1)
 
+    @staticmethod
+    def _product(left: Tensor, right: Tensor) -> Tensor:
+        with _torch.outside_autocast():  # under which a backward pass may be running
+            return left @ right
+
     def _unrolled(self, x: Tensor) -> Tensor:
         """`(groups, channels * kernel, samples * count)`."""
         places, taps = range(2, 2 + self.rank), range(2 + self.rank, 2 + 2 * self.rank)
@@ -93,7 +99,7 @@ class _Convolution:
     def to_dense(self, x: Tensor, out: Tensor) -> Tensor:
         for part, target in zip(x.split(self.samples), out.split(self.samples), strict=True):
             target.transpose(0, 1).copy_(
-                (self.weight @ self._unrolled(part)).view(target.transpose(0, 1).shape)
+                self._product(self.weight, self._unrolled(part)).view(target.transpose(0, 1).shape)
             )
         return out
 
@@ -101,23 +107,21 @@ class _Convolution:
         taps, places = range(1, 1 + self.rank), range(2 + self.rank, 2 + 2 * self.rank)
         for part, target in zip(dense.split(self.samples), out.split(self.samples), strict=True):
             shape = (out.size(1), *self.windows.kernel, len(part), *self.windows.count)
-            product = (self.weight.mT @ self._grouped(part)).view(shape)
+            product = self._product(self.weight.mT, self._grouped(part)).view(shape)
             target.copy_(self.windows.added_up(product.permute(1 + self.rank, 0, *places, *taps)))
         return out
 
     def weight_grad(self, x: Tensor, dense: Tensor, out: Tensor) -> Tensor:
         pairs = zip(x.split(self.samples), dense.split(self.samples), strict=True)
-        parts = (self._grouped(side) @ self._unrolled(part).mT for part, side in pairs)
+        parts = (
+            self._product(self._grouped(side), self._unrolled(part).mT) for part, side in pairs
+        )
         wide = torch.promote_types(x.dtype, torch.float32) if x.is_floating_point() else x.dtype
         return out.copy_(functools.reduce(torch.add, (p.to(wide) for p in parts)).view(out.shape))
 
 
 def _empty_beside(x: Tensor, weight: Tensor, shape: Sequence[int]) -> Tensor:
-    """With its channels last, if either of the two has them so."""
-    form = {4: torch.channels_last, 5: torch.channels_last_3d}.get(x.dim(), torch.contiguous_format)
-    if not any(t.is_contiguous(memory_format=form) and not t.is_contiguous() for t in (x, weight)):
-        form = torch.contiguous_format
-    return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=form)
+    return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=format_of(x, weight))
 
 
 def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
@@ -126,6 +130,8 @@ def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) 
         raise RuntimeError(f"a convolution's input is {x.dtype}, but its bias is {bias.dtype}")
     taps, size = weight.shape[2:], []
     for n, k, s, p, d, more in zip(x.shape[2:], taps, *options[:3], output_padding, strict=True):
+        if transposed and more >= max(s, d):
+            raise RuntimeError("output padding must be smaller than either stride or dilation")
         reach = (k - 1) * d + 1
         size.append(
             (n - 1) * s + reach + more - 2 * p if transposed else (n + 2 * p - reach) // s + 1
@@ -149,7 +155,7 @@ def _convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, *options: Any
     return (
         back(grad, empty(x.shape)) if wanted[0] else None,
         products.weight_grad(windowed, dense, empty(weight.shape)) if wanted[1] else None,
-        grad.sum((0, *range(2, grad.dim()))) if wanted[2] else None,
+        grad.sum((0, *range(2, grad.dim())), dtype=grad.dtype) if wanted[2] else None,
     )
 
 
