@@ -11,7 +11,21 @@ from typing import Any
 
 import torch
 
-from bench import attention, features, gpu, layer, llama, measure, models, peers, plots, ring, sweep
+from bench import (
+    attention,
+    caches,
+    features,
+    gpu,
+    layer,
+    llama,
+    measure,
+    models,
+    peers,
+    plots,
+    ring,
+    sparse,
+    sweep,
+)
 from bench.report import Row, print_table
 
 
@@ -75,7 +89,7 @@ def _parser() -> argparse.ArgumentParser:
     for name in ("--compiled", "--ours-only"):
         command.add_argument(name, action="store_true", default=None)
 
-    for module in (features, models, peers, sweep, plots, ring, gpu, llama):
+    for module in (features, sparse, caches, models, peers, sweep, plots, ring, gpu, llama):
         command = commands.add_parser(
             module.__name__.removeprefix("bench."), parents=[common], help=module.__doc__
         )

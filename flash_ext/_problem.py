@@ -11,6 +11,10 @@ from torch import Tensor
 
 UNBOUNDED = -1
 
+MASK_BLOCK = 128
+"""The side of a block in `Problem.block_pool`, whose first hides all and whose second nothing."""
+HIDDEN_BLOCK, KEPT_BLOCK = 0, 1
+
 
 class Problem(NamedTuple):
     """The arguments of the attention operator, in order.
@@ -54,6 +58,16 @@ class Problem(NamedTuple):
     lse_wanted: bool = False
     # Whether a backward will read the state. `FlashAttention` sets it.
     for_backward: bool = False
+    # A sparse mask, in place of `mask`. For each block of scores, the int64 map names one of the
+    # pool's `(MASK_BLOCK, MASK_BLOCK)` boolean masks, in which True keeps.
+    block_map: Tensor | None = None
+    block_pool: Tensor | None = None
+    # A paged cache, for packed sequences and with no backward. `cu_seq_k` then gives only their
+    # lengths. Row s of this int64 table says at which row of `key` each page of sequence s starts.
+    page_rows: Tensor | None = None
+    page_size: int = 0
+    # Whether all queries of a sequence stand at one position, as the heads of one token do.
+    same_position: bool = False
 
     @property
     def masks(self) -> tuple[Tensor | None, Tensor | None]:

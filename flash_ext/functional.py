@@ -1,13 +1,17 @@
 """The public attention functions."""
 
-from typing import Literal, overload
+from typing import TYPE_CHECKING, Literal, overload
 
 from torch import Tensor
 from typing_extensions import Unpack
 
 from flash_ext._arguments import calls, checks
+from flash_ext._arguments.block_masks import is_block_mask
 from flash_ext._arguments.options import Align, Keywords, Window, problem_fields
 from flash_ext.errors import ArgumentError
+
+if TYPE_CHECKING:
+    from torch.nn.attention.flex_attention import BlockMask
 
 __all__ = ["scaled_dot_product_attention", "varlen_attention"]
 
@@ -17,7 +21,7 @@ def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attn_mask: Tensor | None = None,
+    attn_mask: "Tensor | BlockMask | None" = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     *,
@@ -29,7 +33,7 @@ def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attn_mask: Tensor | None = None,
+    attn_mask: "Tensor | BlockMask | None" = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     *,
@@ -41,7 +45,7 @@ def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attn_mask: Tensor | None = None,
+    attn_mask: "Tensor | BlockMask | None" = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     *,
@@ -52,7 +56,7 @@ def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attn_mask: Tensor | None = None,
+    attn_mask: "Tensor | BlockMask | None" = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     *,
@@ -77,7 +81,7 @@ def scaled_dot_product_attention(
         key: `(..., S, D)`.
         value: `(..., S, Dv)`.
         attn_mask: Broadcasts to `(..., L, S)`. A boolean True keeps a score. Floats are added, and
-            may require a gradient.
+            may require a gradient. Torch's `BlockMask` works too, for `(B, H, L, D)` inputs.
         dropout_p: The probability of dropping an attention weight.
         is_causal: Hides the keys after each query's position. It applies on top of `attn_mask`.
         scale: Defaults to `1 / sqrt(D)`.
@@ -113,8 +117,12 @@ def scaled_dot_product_attention(
         if attn_mask is not None:
             raise ArgumentError("attn_mask must be None for nested tensors")
         return calls.of_nested(query, key, value, enable_gqa, fields)
-    tensors = (query, key, value) if attn_mask is None else (query, key, value, attn_mask)
-    out, lse = calls.dense(tensors, enable_gqa, fields)
+    if attn_mask is None:
+        out, lse = calls.dense((query, key, value), enable_gqa, fields)
+    elif is_block_mask(attn_mask):
+        out, lse = calls.sparse((query, key, value), attn_mask, enable_gqa, fields)
+    else:
+        out, lse = calls.dense((query, key, value, attn_mask), enable_gqa, fields)
     return (out, lse.squeeze(-1)) if return_lse else out
 
 

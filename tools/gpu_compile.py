@@ -152,7 +152,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("chips", nargs="*", help=f"of {', '.join(known)}")
     parser.add_argument("--quick", action="store_true", help="fewer shapes and options")
-    parser.add_argument("--only", default="", help="the workloads whose names hold this text")
+    parser.add_argument("--only", default="", help="the workloads that match this pattern")
     arguments = parser.parse_args()
     names = arguments.chips or list(gpu_drivers.CHIPS)
     if unknown := set(names) - set(known):

@@ -1,12 +1,13 @@
 """The calls whose shaders `gpu_compile` examines. Run under a driver, it prints them as JSON.
 
-Its arguments are a part of the labels to run, which may be empty, and optionally `--quick`.
+Its arguments are a pattern for the labels to run, which may be empty, and optionally `--quick`.
 """
 
 import importlib
 import itertools
 import json
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -14,10 +15,12 @@ from typing import Any
 
 import torch
 from torch.nn import functional as F
+from torch.nn.attention.flex_attention import create_block_mask
 
 import flash_ext
 from flash_ext._backends.portable.linear import Activation
 from flash_ext._ops.linear_function import fused_linear
+from flash_ext.flash_attn import flash_attn_with_kvcache
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 OPTIONS: dict[str, Callable[[Callable[..., torch.Tensor]], dict[str, Any]]] = {
@@ -48,6 +51,18 @@ def _decoding(dtype: torch.dtype, width: int, group: int) -> None:
         flash_ext.scaled_dot_product_attention(query, cache, cache, mask, enable_gqa=True)
 
 
+def _sparse(dtype: torch.dtype, width: int) -> None:
+    x = torch.empty(4, 16, 1024, width, dtype=dtype, device="vulkan", requires_grad=True)
+    mask = create_block_mask(lambda b, h, q, k: q >= k, None, None, 1024, 1024, "cpu")
+    flash_ext.flex_attention(x, x, x, block_mask=mask).backward(x.detach())
+
+
+def _paged(dtype: torch.dtype, tokens: int) -> None:
+    new = partial(torch.empty, dtype=dtype, device="vulkan")
+    cache, table = new(1024, 16, 8, 128), torch.arange(1024).view(4, -1)
+    flash_attn_with_kvcache(new(4, tokens, 32, 128), cache, cache, block_table=table, causal=True)
+
+
 def _linear(dtype: torch.dtype, rows: int, width: int, fused: bool = False) -> None:
     new = partial(torch.empty, dtype=dtype, device="vulkan", requires_grad=True)
     x, weight = new(rows, width), new(width, width)
@@ -65,6 +80,7 @@ def _operators(dtype: torch.dtype, quick: bool) -> None:
     """Each shader that is not tiled, and the elementwise operators with the longest code."""
     x = torch.empty(300, 5000, dtype=dtype, device="vulkan")
     index = torch.empty(300, dtype=torch.int64, device="vulkan")
+    functions: list[Callable[[torch.Tensor], Any]]
     functions = [torch.neg, torch.sort, torch.argmax, lambda x: x[0, :9].neg(), lambda x: x[index]]
     functions += [lambda x: x.cumsum(1), lambda x: x.index_add(0, index, x)]
     if not quick:
@@ -99,6 +115,10 @@ def workloads(quick: bool) -> Iterator[tuple[str, Callable[[], None]]]:
         yield f"linear, {name}, 1 row", partial(_linear, dtype, 1, 2048)
         if quick:
             continue
+        for width in (64, 128):
+            yield f"block mask, {name}, head {width}", partial(_sparse, dtype, width)
+        for tokens in (1, 512):
+            yield f"pages, {name}, {tokens} queries", partial(_paged, dtype, tokens)
         for rows in (4096, 8):
             yield f"experts, {name}, {rows} rows", partial(_experts, dtype, rows)
         yield f"attention, {name}, head 128, 24 tokens", partial(_attention, dtype, 128, "", 24)
@@ -125,7 +145,7 @@ def main() -> None:
     limits.inspects_all = True
     native.set_limits(0, limits)
     for label, run in workloads("--quick" in sys.argv):
-        if sys.argv[1] in label:
+        if re.search(sys.argv[1], label):
             run()
         labels += [label] * (len(native.compiled_shaders(0)) - len(labels))
     fields = ("name", "variant", "flavour", "tiling", "statistics", "spills", "launches")

@@ -2,6 +2,12 @@
 
 namespace flash {
 
+Index Problem::longest(bool keys) const {
+  Index length = 0;
+  for (const Sequence& s : sequences) length = std::max(length, (keys ? s.keys : s.queries).size());
+  return length;
+}
+
 bool Problem::may_hide() const {
   return masks[0] || masks[1] || std::ranges::any_of(sequences, [](const Sequence& s) {
            return !s.keys.empty() && s.band.seen_by_all(s.queries).clipped(s.keys) != s.keys;
@@ -11,6 +17,7 @@ bool Problem::may_hide() const {
 void fold_groups(Problem& problem, Gradients* gradients) {
   // Dropout's bits depend on the head, and not on the row that it would become.
   if (problem.queries() != 1 || problem.sequences.size() != 1 || problem.dropout) return;
+  if (problem.block_map) return;
   std::vector<Operand*> by_query{&problem.query, &problem.masks[0], &problem.masks[1],
                                  &problem.sinks, &problem.slopes,   &problem.out,
                                  &problem.state, &problem.lse};

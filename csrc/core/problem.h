@@ -34,7 +34,8 @@ struct Sequence {
 
   Sequence(Range queries, Range keys, Band window, bool bottom_right)
       : queries(queries), keys(keys), band(window) {
-    band.origin += bottom_right ? keys.end - queries.end : keys.begin - queries.begin;
+    band.origin += bottom_right ? keys.end - 1 - (queries.end - 1) * band.step
+                                : keys.begin - queries.begin * band.step;
   }
 
   Range keys_seen_by(Range some) const { return band.seen_by_any(some).clipped(keys); }
@@ -49,6 +50,36 @@ struct BlockSize {
 constexpr int kMasks = 2;
 // What is added to a row's logits, and can have a gradient: the masks, and then the sinks.
 constexpr int kBiases = kMasks + 1, kSinks = kMasks;
+
+// A sparse mask is a pool of square blocks, one below the other, and a map that names one of them
+// for each block of scores. The pool's first block hides everything, and its second nothing.
+constexpr Index kMaskBlock = 128, kHiddenBlock = 0, kKeptBlock = 1;
+
+// Where the keys of a paged cache lie. Key j is in page j / size, and each sequence starts a page.
+struct Pages {
+  Index size = 0;
+  std::vector<Index> first_rows;
+
+  explicit operator bool() const { return size > 0; }
+
+  // The rows of as many of these keys as follow each other in memory.
+  Range run(Range keys) const {
+    Index page = keys.begin / size;
+    Range rows{first_rows[page] + keys.begin % size, first_rows[page] + size};
+    while (rows.size() < keys.size() && first_rows[++page] == rows.end) rows.end += size;
+    return rows.piece(rows.begin, keys.size());
+  }
+
+  // Calls `body(rows, how many keys come before them)`.
+  template <class Body>
+  void for_each_run(Range keys, Body body) const {
+    for (Index j = keys.begin; j < keys.end;) {
+      const Range rows = run({j, keys.end});
+      body(rows, j - keys.begin);
+      j += rows.size();
+    }
+  }
+};
 
 // The columns of `Problem::state`, which the forward leaves for the backward. The maximum and the
 // sum stay apart because their logsumexp loses the sum under a huge bias. For half types the result
@@ -67,7 +98,9 @@ struct Problem {
   Operand value;                      // S x Dv
   std::array<Operand, kMasks> masks;  // L x S, optional
   Operand sinks, slopes;              // L x 1, optional, in the compute type
+  Operand block_map;                  // optional; the first mask is then the pool
   std::vector<Sequence> sequences;    // together, they hold each query and each key once
+  Pages pages;                        // optional; the sequences' keys are then numbered by it
   double scale = 1;
   double softcap = 0;  // 0 for none
   Dropout dropout;
@@ -86,6 +119,8 @@ struct Problem {
   Index key_width() const { return query.layout().cols; }
   Index value_width() const { return value.layout().cols; }
   bool keeps_result() const { return state.layout().cols > kStateResult; }
+  // The most keys in one sequence, or the most queries.
+  Index longest(bool keys) const;
   // Whether some score within a sequence can be hidden.
   bool may_hide() const;
   // How many consecutive heads read the same keys and values.

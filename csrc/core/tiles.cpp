@@ -92,12 +92,13 @@ void scan_cells(const Matrix& rows, Cover* cells) {
 
 }  // namespace
 
-MaskSummary::MaskSummary(const Operand& mask, const Band& band) : mask_(&mask) {
+MaskSummary::MaskSummary(const Operand& mask, const Band& band, const Operand* map)
+    : mask_(&mask), map_(map) {
   if (!mask) return;
   const Matrix& layout = mask.layout();
   rows_ = layout.row_stride ? layout.rows : 1;
   cols_ = layout.col_stride ? layout.cols : 1;
-  if (rows_ > 1 && cols_ > 1) band_ = band;
+  if (rows_ > 1 && cols_ > 1 && !map) band_ = band;
   cell_rows_ = ceil_div(rows_, kCell);
   cell_cols_ = ceil_div(cols_, kCell);
   cells_.resize(mask.slices() * cell_rows_ * cell_cols_, Cover::kHidden);
@@ -122,7 +123,17 @@ void MaskSummary::scan(Index part) {
 MaskSummary::Slice MaskSummary::slice(Index head) const {
   const Index first = mask_->slice_of(head) * cell_rows_;
   return {cells_.data() + first * cell_cols_, visible_.data() + first, rows_ > 1 ? cell_cols_ : 0,
-          cols_ > 1 ? 1 : 0};
+          cols_ > 1 ? 1 : 0, map_ ? map_->at(head) : Matrix{}};
+}
+
+Range MaskSummary::Slice::visible_among(Index query, Range keys) const {
+  if (!map) return visible[row_step ? query / kCell : 0];
+  Range found;
+  for (Index j = keys.begin / kMaskBlock * kMaskBlock; j < keys.end; j += kMaskBlock) {
+    const Index row = block_at(query, j) * kMaskBlock + query % kMaskBlock;
+    found = found.hull(visible[row / kCell].shifted(j));
+  }
+  return found;
 }
 
 Range TileClassifier::visible_keys(Range queries, Range keys) const {
@@ -131,7 +142,7 @@ Range TileClassifier::visible_keys(Range queries, Range keys) const {
     if (!mask.cells) continue;
     Range some;
     for (Index i = queries.begin; i < queries.end; i += kCell)
-      some = some.hull(mask.visible[mask.row_step ? i / kCell : 0]);
+      some = some.hull(mask.visible_among(i, keys));
     visible = visible.clipped(some);
   }
   return visible.empty() ? Range{keys.begin, keys.begin} : visible;

@@ -20,8 +20,8 @@ enum class Cover : std::uint8_t { kClear, kPartial, kHidden };
 class MaskSummary {
  public:
   MaskSummary() = default;
-  // Cells that the band hides are not read.
-  MaskSummary(const Operand& mask, const Band& band);
+  // Cells that the band hides are not read. With a `map`, the mask is a sparse one's pool.
+  MaskSummary(const Operand& mask, const Band& band, const Operand* map);
 
   // The summary is complete once each of `parts()` has been scanned, in any order, on any thread.
   Index parts() const { return cells_.empty() ? 0 : mask_->slices() * cell_rows_; }
@@ -32,15 +32,25 @@ class MaskSummary {
     const Cover* cells = nullptr;
     const Range* visible = nullptr;
     Index row_step = 0, col_step = 0;
+    Matrix map;
 
+    Index block_at(Index query, Index key) const {
+      return map.row<Index>(query / kMaskBlock)[key / kMaskBlock * map.col_stride];
+    }
+    // The part of `keys` outside which a cell's queries, from this one on, see nothing.
+    Range visible_among(Index query, Range keys) const;
     Cover at(Index query, Index key) const {
+      if (map) {
+        query = block_at(query, key) * kMaskBlock + query % kMaskBlock;
+        key %= kMaskBlock;
+      }
       return cells ? cells[query / kCell * row_step + key / kCell * col_step] : Cover::kClear;
     }
   };
   Slice slice(Index head) const;
 
  private:
-  const Operand* mask_ = nullptr;
+  const Operand *mask_ = nullptr, *map_ = nullptr;
   Band band_;
   Index rows_ = 0, cols_ = 0, cell_rows_ = 0, cell_cols_ = 0;
   std::vector<Cover> cells_;

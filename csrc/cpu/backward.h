@@ -165,7 +165,7 @@ class Backward : public Worker<Products> {
   // dQ += dS K
   void add_query_gradient(const Tile& tile) {
     const Range queries = this->queries_of(tile);
-    const Matrix source = key_.block(tile.keys);
+    const Matrix source = key_.opened(this->keys_of(tile));
     const auto [keys, rows] = guard_.finite_part({keys_, this->keys_of(tile)}, source);
     const Into<T> sums = query_grad_.at(queries);
     products_.sum_over_keys(score_grads_, queries.size(), keys, rows, source.cols, sums, false);

@@ -120,10 +120,13 @@ class Forward : public Worker<Products> {
   void keep(const Tile&, const T*) {}
 
   void add_values(const Tile& tile, Rows<T> weights, Into<T> out) {
-    const Matrix source = value_.block(tile.keys);
-    const auto [values, rows] = guard_.finite_part({values_, this->keys_of(tile)}, source);
-    products_.sum_over_keys(weights, tile.queries.size(), values, rows, source.cols, out, true);
-    guard_.add_rest(weights, source, out.rows, false);
+    this->for_each_run(tile, values_, value_, kForSums, [&](Range staged, Index before) {
+      const Matrix source = value_.opened(staged);
+      const auto [values, rows] = guard_.finite_part({values_, staged}, source);
+      products_.sum_over_keys(weights.from(before), tile.queries.size(), values, rows,
+                              problem_.value_width(), before == 0 ? out : add_to(out.rows), true);
+      guard_.add_rest(weights, source, out.rows, false);
+    });
   }
 
   // What the end of a task writes, and what the start of the likely next one reads.

@@ -30,6 +30,8 @@ class Guard {
         copy_(is_on * std::max(block.keys, kPanel), widest(problem)),
         finite_(is_on * std::max(block.keys, kPanel), widest(problem)) {}
 
+  bool is_on() const { return is_on_; }
+
   // Remembers which of a tile's scores are hidden. The calls below refer to this tile.
   void start_tile(const Problem& problem, const Task& task, const Tile& tile, Rows<T> scores) {
     is_active_ = is_on_ && !is_all_visible(task.sequence->band, tile);
@@ -38,7 +40,7 @@ class Guard {
     scores_.clear(tile.keys.size());
     // The second mask may have added NaN to what the first one hides.
     if (problem.masks[1] && !tile.masked[0].empty())
-      add_mask(problem.masks[0].at(task.head).block(tile.queries, tile.keys), scores_);
+      add_mask<T>(problem, 0, task.head, tile.queries, tile.keys, scores_);
     for_each_vector([&](Index j, Index i) {
       const Vec<T> first = load(scores_[j] + i);
       store(scores[j] + i, first == -kInfinity<T> ? first : load(scores[j] + i));

@@ -22,7 +22,7 @@ void with_products(const Problem& problem, Body body) {
   // Few queries are bound by memory and narrow heads by the softmax, so neither repays the
   // rounding.
   if (problem.dtype() == DType::kBFloat16 &&
-      std::min(problem.queries(), problem.key_width()) >= kCell) {
+      std::min(problem.longest(false), problem.key_width()) >= kCell) {
     ++counters().paired_calls;
     return body.template operator()<PairProducts>();
   }

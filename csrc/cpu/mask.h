@@ -33,6 +33,26 @@ void add_mask(const Matrix& mask, Rows<T> scores) {
   });
 }
 
+// Adds mask `m`. A sparse one comes a block at a time.
+template <class T>
+void add_mask(const Problem& problem, int m, Index head, Range queries, Range keys,
+              Rows<T> scores) {
+  const Matrix mask = problem.masks[m].at(head);
+  if (m > 0 || !problem.block_map) return add_mask(mask.block(queries, keys), scores);
+  const Matrix map = problem.block_map.at(head);
+  const auto in_block = [](Range all, Index first) {
+    return all.piece(first, kMaskBlock - first % kMaskBlock).shifted(first % kMaskBlock - first);
+  };
+  for (Index i = queries.begin; i < queries.end; i += in_block(queries, i).size()) {
+    for (Index j = keys.begin; j < keys.end; j += in_block(keys, j).size()) {
+      const Index block = map.row<Index>(i / kMaskBlock)[j / kMaskBlock * map.col_stride];
+      if (block == kKeptBlock) continue;
+      add_mask(mask.block(in_block(queries, i).shifted(block * kMaskBlock), in_block(keys, j)),
+               scores.from(j - keys.begin, i - queries.begin));
+    }
+  }
+}
+
 template <class T>
 void apply_band(const Band& band, const Tile& tile, Rows<T> scores) {
   for (Index i = tile.queries.begin; i < tile.queries.end; i += kLanes<T>) {
@@ -65,8 +85,7 @@ void apply_masks(const Problem& problem, const Task& task, const Tile& tile, Row
   for (int m = 0; m < kMasks; ++m) {
     const Range keys = tile.masked[m];
     if (keys.empty()) continue;
-    add_mask(problem.masks[m].at(task.head).block(tile.queries, keys),
-             scores.from(keys.begin - tile.keys.begin));
+    add_mask(problem, m, task.head, tile.queries, keys, scores.from(keys.begin - tile.keys.begin));
   }
   apply_band(task.sequence->band, tile, scores);
 }

@@ -33,11 +33,8 @@ Index queries_per_block() {
 }
 
 BlockSize choose_block(const Problem& problem, int workers, Index keys_per_block) {
-  Index queries = 1, keys = 1;
-  for (const Sequence& sequence : problem.sequences) {
-    queries = std::max(queries, sequence.queries.size());
-    keys = std::max(keys, sequence.keys.size());
-  }
+  const Index queries = std::max<Index>(problem.longest(false), 1);
+  const Index keys = std::max<Index>(problem.longest(true), 1);
   const auto requested = [](Index size, Index length) {
     return round_up(std::min({size, length, kLargestBlock}), kCell);
   };
@@ -93,7 +90,8 @@ Schedule::Schedule(const Problem& problem, const Threads& threads, Index keys_pe
       block_(choose_block(problem, workers_, keys_per_block)),
       blocks_(list_blocks(problem, block_.queries)) {
   for (int m = 0; m < kMasks; ++m) {
-    MaskSummary& mask = masks_[m] = MaskSummary(problem.masks[m], problem.sequences[0].band);
+    const Operand* map = m == 0 && problem.block_map ? &problem.block_map : nullptr;
+    MaskSummary& mask = masks_[m] = MaskSummary(problem.masks[m], problem.sequences[0].band, map);
     if (mask.parts() == 0) continue;
     const int scanners = threads.useful_for(4.0 * mask.elements());
     TaskQueue parts(mask.parts(), scanners);
@@ -161,8 +159,7 @@ BackwardSchedule::BackwardSchedule(const Problem& problem, const Gradients& grad
   list_tasks(gradients.key);
   if (tasks() > chains_ && problem.dtype() != compute_type(problem.dtype())) {
     buffered_lanes_ = std::min<Index>(chains_, workers_);
-    for (const Task& task : blocks_)
-      longest_keys_ = std::max(longest_keys_, task.sequence->keys.size());
+    longest_keys_ = problem.longest(true);
     order_by(0, buffered_lanes_, [](const BackwardTask& task) { return task.lane; });
   } else if (tasks() > chains_) {
     order_by(0, chains_, [](const BackwardTask& task) { return task.chain; });

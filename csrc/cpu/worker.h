@@ -3,6 +3,7 @@
 
 #include "cpu/dropout.h"
 #include "cpu/guard.h"
+#include "cpu/key_rows.h"
 #include "cpu/matmul/sums.h"
 #include "cpu/score_options.h"
 
@@ -32,6 +33,8 @@ class Worker {
         keys_(block_.keys, problem.key_width()),
         values_(block_.keys, problem.value_width()),
         guard_(guarded, problem, block_),
+        key_(problem.key, problem.pages, block_.keys),
+        value_(problem.value, problem.pages, block_.keys),
         queries_(block_.queries, problem.key_width()),
         tiles_(TileClassifier::capacity(block_)),
         prefetches_(!schedule.fits_in_cache()) {}
@@ -39,8 +42,8 @@ class Worker {
   void start_task(const Task& task) {
     task_ = task;
     nears_end_ = false;
-    key_ = problem_.key.at(task.head);
-    value_ = problem_.value.at(task.head);
+    key_.start_head(task.head);
+    value_.start_head(task.head);
     queries_.pack(problem_.query.at(task.head).block(task.queries), problem_.scale,
                   task.sequence->queries.size());
     dropout_.start_head(task.head);
@@ -53,10 +56,14 @@ class Worker {
     Range used;
     for (const Tile& tile : tiles) used = used.hull(tile.keys);
     if (used.empty()) return tiles;
-    const Index queries = std::min(task_.sequence->queries.size(), block_.queries);
     first_key_ = used.begin;
-    keys_.stage(key_.block(used), key_use, queries);
-    values_.stage(value_.block(used), value_use, queries);
+    // A few queries are bound by memory, and cannot afford a copy that joins the pages.
+    reads_runs_ = problem_.pages.size >= kCell / 2 && !Products::kRoundsTiles && !guard_.is_on() &&
+                  partners() <= kCell;
+    if (!reads_runs_) {
+      keys_.stage(key_.open(used), key_use, partners());
+      values_.stage(value_.open(used), value_use, partners());
+    }
     dropout_.start_keys(used);
     return tiles;
   }
@@ -81,8 +88,28 @@ class Worker {
     if (prefetches_ && !rows.empty()) products_.lookahead.add(operand.at(task.head).block(rows));
   }
   void prefetch_keys(const Task& task, Index first) {
-    for (const Operand* operand : {&problem_.key, &problem_.value})
-      prefetch(*operand, task, task.keys.piece(first, block_.keys));
+    const Range keys = task.keys.piece(first, block_.keys);
+    for (const Operand* operand : {&problem_.key, &problem_.value}) {
+      if (!problem_.pages) prefetch(*operand, task, keys);
+      if (problem_.pages)
+        problem_.pages.for_each_run(keys,
+                                    [&](Range rows, Index) { prefetch(*operand, task, rows); });
+    }
+  }
+
+  // How many queries meet each block of keys.
+  Index partners() const { return std::min(task_.sequence->queries.size(), block_.queries); }
+
+  // Calls `multiply(rows of the block, how many of the tile's keys come before them)`, once if the
+  // block is staged. Otherwise it stages each run of a paged cache in turn, where it lies.
+  template <class Multiply>
+  void for_each_run(const Tile& tile, typename Products::Block& block, const KeyRows& source,
+                    Use use, Multiply multiply) {
+    if (!reads_runs_) return multiply(keys_of(tile), 0);
+    problem_.pages.for_each_run(tile.keys, [&](Range rows, Index before) {
+      block.stage(source.all().block(rows), use, partners());
+      multiply({0, rows.size()}, before);
+    });
   }
 
   // A tile's keys and queries, counted from the first that are staged.
@@ -100,7 +127,9 @@ class Worker {
 
   // The tile's scaled and masked scores. `cap_slopes`, if given, gets the soft cap's derivative.
   void compute_scores(const Tile& tile, Rows<T> scores, Rows<T> cap_slopes = {}) {
-    products_.scores(keys_, keys_of(tile), queries_, queries_of(tile), scores);
+    for_each_run(tile, keys_, key_, kForScores, [&](Range rows, Index before) {
+      products_.scores(keys_, rows, queries_, queries_of(tile), scores.from(before));
+    });
     if (problem_.softcap) apply_softcap<T>(problem_.softcap, tile, scores, cap_slopes);
     if (problem_.slopes) {
       const Matrix slopes = problem_.slopes.at(task_.head).block(tile.queries);
@@ -122,12 +151,12 @@ class Worker {
   RowBuffer<T> scores_;
   typename Products::Block keys_, values_;
   Guard<Products> guard_;
-  Matrix key_, value_;  // all of the current head's
+  KeyRows key_, value_;
 
  private:
   typename Products::QueryBlock queries_;
   Scratch<Tile> tiles_;
-  bool prefetches_, nears_end_ = false;
+  bool prefetches_, nears_end_ = false, reads_runs_ = false;
   Task task_;
   T written_[kLanes<T>] = {};
   Index first_key_ = 0, scores_computed_ = 0;

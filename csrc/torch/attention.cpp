@@ -54,6 +54,7 @@ void attention_backward(Frame& frame) {
   const ProblemFields given{frame};
   Call call(given);
   Problem& problem = call.problem;
+  require(!problem.pages, "attention over a paged cache has no backward");
   const DType compute = call.compute();
   const Tensor out(inputs.out, "out"), state(inputs.state, "state");
   const Tensor out_grad(inputs.out_grad, "out_grad");

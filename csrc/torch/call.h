@@ -27,7 +27,9 @@ struct Call {
  private:
   void describe_operands();
   Operand describe_mask(const Tensor& mask, bool true_blocks) const;
+  void describe_sparse_mask(const ProblemFields& given);
   void describe_sequences(const ProblemFields& given);
+  Range describe_pages(const Matrix& table, Index sequence, Index length);
 };
 
 }  // namespace flash::binding

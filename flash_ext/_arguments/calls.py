@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flash_ext._arguments import accepted, checks, nested, options
+from flash_ext._arguments import accepted, block_masks, checks, nested, options
 from flash_ext._arguments.autocast import autocast_dtype, cast
 from flash_ext._arguments.broadcasting import align_leading
 from flash_ext._ops.attention_function import attend
@@ -46,7 +46,8 @@ def _with_per_head(fields: Fields, query: Tensor, slopes_shape: Sequence[int]) -
     return {**fields, **{n: options.per_head(n, fields[n], query, shapes[n]) for n in given}}
 
 
-def _run(problem: Problem, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def run(problem: Problem, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The result, and the `(..., L, 1)` logsumexp if it is wanted."""
     out, lse = attend(problem)
     return out if out.dtype is dtype else out.to(dtype), lse
 
@@ -65,14 +66,25 @@ def describe(
 
 
 def dense(tensors: Sequence[Any], enable_gqa: Any, fields: Fields) -> tuple[Tensor, Tensor]:
-    """The result, and the `(..., L, 1)` logsumexp if it is wanted."""
-    return _run(*describe(tensors, enable_gqa, fields))
+    return run(*describe(tensors, enable_gqa, fields))
 
 
-def packed(
-    operands: Sequence[Any], offsets: Sequence[Any], enable_gqa: Any, fields: Fields
+def sparse(
+    operands: Sequence[Any], block_mask: Any, enable_gqa: Any, fields: Fields
 ) -> tuple[Tensor, Tensor]:
-    """The same for sequences that lie end to end along dimension -2 of queries and of keys."""
+    """The same under a `BlockMask`."""
+    problem, dtype = describe(operands, enable_gqa, fields)
+    blocks_of: Any = block_masks.blocks_of
+    if torch.compiler.is_compiling():  # which cannot follow the recording of a function
+        blocks_of = torch.compiler.disable(blocks_of)
+    blocks = blocks_of(block_mask, problem)
+    return run(problem._replace(block_map=blocks.map, block_pool=blocks.pool), dtype)
+
+
+def describe_packed(
+    operands: Sequence[Any], offsets: Sequence[Any], enable_gqa: Any, fields: Fields
+) -> tuple[Problem, torch.dtype]:
+    """For sequences that lie end to end along dimension -2 of the queries and of the keys."""
     (query, key, value), dtype = _checked(operands, enable_gqa)
     of_q, of_k = checks.offsets("cu_seq_q", offsets[0]), checks.offsets("cu_seq_k", offsets[1])
     if not match(of_q.shape, of_k.shape):
@@ -84,7 +96,13 @@ def packed(
         sequence = torch.bucketize(tokens, of_q[1:], right=True).clamp(max=slopes.shape[0] - 1)
         by_token = slopes.index_select(0, sequence.to(slopes.device))
         fields["alibi_slopes"] = by_token.transpose(0, -2)[0]
-    return _run(Problem(query, key, value, cu_seq_q=of_q, cu_seq_k=of_k, **fields), dtype)
+    return Problem(query, key, value, cu_seq_q=of_q, cu_seq_k=of_k, **fields), dtype
+
+
+def packed(
+    operands: Sequence[Any], offsets: Sequence[Any], enable_gqa: Any, fields: Fields
+) -> tuple[Tensor, Tensor]:
+    return run(*describe_packed(operands, offsets, enable_gqa, fields))
 
 
 def of_nested(

@@ -26,7 +26,8 @@ _tensors_of = itemgetter(*map(Problem._fields.index, TENSORS))
 _scalars_of = itemgetter(*map(Problem._fields.index, _SCALARS))
 _in_order = itemgetter(*map((*TENSORS, *_SCALARS).index, Problem._fields))
 # The caller may change these before the backward, as torch allows.
-_COPIED = [index for index, name in enumerate(TENSORS) if name not in (*OPERANDS, "seed")]
+_OURS = ("seed", "block_map", "block_pool", "page_rows")
+_COPIED = [index for index, name in enumerate(TENSORS) if name not in (*OPERANDS, *_OURS)]
 _SEED, _FOR_BACKWARD = map(Problem._fields.index, ("seed", "for_backward"))
 _NO_GRADIENTS = (None,) * (len(Problem._fields) - len(DIFFERENTIABLE))
 

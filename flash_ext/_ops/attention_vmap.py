@@ -28,9 +28,9 @@ def _batched(
     rank = arguments["query"].dim() - (dims["query"] is not None)
     batched = []
     for name, value in arguments.items():
-        if name in ("cu_seq_q", "cu_seq_k"):
+        if name in ("cu_seq_q", "cu_seq_k", "page_rows", "block_pool"):
             if dims.get(name) is not None:
-                raise ArgumentError(f"vmap cannot map over {name}: pack the sequences together")
+                raise ArgumentError(f"vmap cannot map over {name}: make one batch of it all")
         elif isinstance(value, Tensor):
             missing = size if name in expanded else 1
             value = _batch_first(value, dims[name], 0 if name == "seed" else rank, missing)

@@ -22,7 +22,7 @@ from torch.nn import functional as F
 from flash_ext import _torch
 from flash_ext._backends import native
 from flash_ext._ops.dispatch import needs_grad
-from flash_ext._override import switch
+from flash_ext._override import switch, varlen
 from flash_ext._symbolic import surely
 from flash_ext.errors import ArgumentError
 from flash_ext.functional import scaled_dot_product_attention
@@ -161,4 +161,5 @@ def install() -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that a kernel is being replaced
         _library.impl(fused, kernel, "CPU", with_keyset=True)
+    varlen.install()
     _torch.wrap_jagged_attention(lambda original: functools.partial(_jagged, original))

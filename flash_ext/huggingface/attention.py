@@ -9,15 +9,16 @@ from torch import Tensor, nn
 
 from flash_ext import _torch
 from flash_ext._arguments import calls, options
+from flash_ext._problem import compute_type
 from flash_ext.errors import ArgumentError
+from flash_ext.huggingface import batching
 from flash_ext.huggingface.lazy_mask import LazyMask
 from flash_ext.huggingface.rules import Rule
 
 NAME = "tiled"  # transformers treats a name with "flash" or "sdpa" in it specially
 
 # Arguments by which a model asks for something that we do not do.
-SPARSE = ("indices", "block_indices")
-_REFUSED = ("output_attentions", "head_mask", "block_table", *SPARSE)
+_REFUSED = ("output_attentions", "head_mask")
 
 
 def attend(
@@ -45,19 +46,22 @@ def attend(
         if others.get(name) is not None and others[name] is not False:
             raise ArgumentError(f'attn_implementation="{NAME}" cannot honour {name}: use "eager"')
 
-    if attention_mask is not None:
+    # In continuous batching, the offsets and the model's own window say all.
+    is_batching = "read_index" in others
+    if attention_mask is not None and not is_batching:
         rule = _rule_of(attention_mask, key.shape[2])
     else:
         causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
         window = None if sliding_window is None else (sliding_window - 1, sliding_window - 1)
         # With no mask, several queries start at the first key: the rest is unused static cache.
-        keys = query.shape[2] if causal and query.shape[2] > 1 else None
+        keys = query.shape[2] if causal and query.shape[2] > 1 and not is_batching else None
         rule = Rule(None, bool(causal), window, keys)
     if rule.keys not in (None, key.shape[2]) and (rule.causal or rule.mask is not None):
         key, value = key[:, :, : rule.keys], value[:, :, : rule.keys]
         position_bias = None if position_bias is None else position_bias[..., : rule.keys]
 
-    sinks = others.get("s_aux") if others.get("sinks") is None else others["sinks"]
+    sinks: Any = others.get("s_aux") if others.get("sinks") is None else others["sinks"]
+    has_sink_per_token = sinks is not None and sinks.dim() == 4
     fields = options.problem_fields(
         dropout_p=dropout,
         is_causal=rule.causal,
@@ -65,27 +69,64 @@ def attend(
         align="bottom_right",
         window=rule.window,
         softcap=softcap,
-        sinks=sinks,
+        sinks=None if has_sink_per_token else sinks,
     )
+    masks = [mask for mask in (rule.mask, position_bias) if mask is not None]
+    if others.get("block_table") is not None:
+        if masks or has_sink_per_token or "k_cache" not in others:
+            raise ArgumentError(f'"{NAME}" cannot honour block_table in this model: use "sdpa"')
+        paged = {**others, "cu_seq_lens_k": cu_seq_lens_k}
+        return batching.decode(query, key, value, paged, fields), None
+    masks = _with_selection(masks, attention_mask, others, key.shape[2])
 
     def dense(operands: list[Tensor], masks: list[Tensor]) -> Tensor:
-        return calls.dense(operands + masks, True, fields)[0]
+        problem, dtype = calls.describe(operands + masks, True, fields)
+        if has_sink_per_token:
+            problem = problem._replace(sinks=sinks.to(compute_type(dtype)))
+        return calls.run(problem, dtype)[0]
 
     operands = [query, key, value]
-    masks = [mask for mask in (rule.mask, position_bias) if mask is not None]
     offsets = _offsets(rule, cu_seq_lens_q, cu_seq_lens_k, query, key, config)
     if offsets is None:
         out = dense(operands, masks)
+    elif has_sink_per_token or (masks and not _is_over_keys(masks, position_bias, offsets)):
+        if is_batching:
+            raise ArgumentError(f'"{NAME}" cannot batch this model continuously: use "sdpa"')
+        together = _sequence_of(query, offsets[0]).mT == _sequence_of(key, offsets[1])
+        out = dense(operands, _narrowed(masks, together))
     elif not masks:
         out, _ = calls.packed([_end_to_end(tensor) for tensor in operands], offsets, True, fields)
         out = _as_batch(out, query)
-    elif position_bias is None and masks[0].shape[1:3] == (1, 1) and _torch.is_readable(offsets[0]):
-        out = _one_by_one(dense, operands, masks[0], *offsets)
     else:
-        together = _sequence_of(query, offsets[0]).mT == _sequence_of(key, offsets[1])
-        hidden = False if masks[0].dtype == torch.bool else -torch.inf
-        out = dense(operands, [torch.where(together, masks[0], hidden), *masks[1:]])
+        out = _one_by_one(dense, operands, masks[0], *offsets)
     return out.transpose(1, 2).contiguous(), None
+
+
+def _narrowed(masks: list[Tensor], keep: Tensor) -> list[Tensor]:
+    """The masks, of which the first also hides what `keep` does."""
+    if not masks:
+        return [keep]
+    hidden = False if masks[0].dtype == torch.bool else -torch.inf
+    return [torch.where(keep, masks[0], hidden), *masks[1:]]
+
+
+def _is_over_keys(masks: list[Tensor], bias: Tensor | None, offsets: tuple[Tensor, Tensor]) -> bool:
+    return bias is None and masks[0].shape[1:3] == (1, 1) and _torch.is_readable(offsets[0])
+
+
+def _with_selection(
+    masks: list[Tensor], given: Any, others: dict[str, Any], keys: int
+) -> list[Tensor]:
+    """A sparse model names the keys that each query sees, and may have put them in its mask."""
+    if given is not None and not isinstance(given, LazyMask):
+        return masks
+    if others.get("block_indices") is not None:
+        raise ArgumentError(f'"{NAME}" can honour block_indices only in a mask: use "eager"')
+    if (indices := others.get("indices")) is None:
+        return masks
+    keep = indices.new_zeros(*indices.shape[:-1], keys + 1, dtype=torch.bool)
+    keep.scatter_(-1, indices.long().where((indices >= 0) & (indices < keys), keys), True)
+    return _narrowed(masks, (keep if keep.dim() == 4 else keep[:, None])[..., :keys])
 
 
 def _rule_of(mask: Tensor, keys: int) -> Rule:

@@ -12,7 +12,7 @@ from torch import nn
 
 from flash_ext import _torch
 from flash_ext.errors import ArgumentError
-from flash_ext.huggingface import attention, lazy_mask
+from flash_ext.huggingface import attention, batching, lazy_mask
 from flash_ext.huggingface.attention import NAME
 
 # transformers passes a forward's keywords to every attention. These describe the text alone.
@@ -60,10 +60,7 @@ def _can_switch(model: Any) -> bool:
     config = model.config
     if config._attn_implementation not in (None, "eager", "sdpa") or config.output_attentions:
         return False
-    methods = [m for kind in set(map(type, model.modules())) for m in _interface_callers(kind)]
-    keywords = {n for m in methods for c in m.__code__.co_consts if type(c) is tuple for n in c}
-    keywords.update(c for m in methods for c in m.__code__.co_consts if type(c) is str)
-    return bool(methods) and keywords.isdisjoint(attention.SPARSE)
+    return any(map(_interface_callers, set(map(type, model.modules()))))
 
 
 @functools.cache
@@ -73,6 +70,7 @@ def _watch() -> None:
 
     for name in ("post_init", "set_attn_implementation"):
         setattr(PreTrainedModel, name, _then_prepare(getattr(PreTrainedModel, name)))
+    batching.admit(NAME)
 
 
 def _then_prepare(method: Callable[..., Any]) -> Callable[..., Any]:

@@ -4,9 +4,12 @@ import inspect
 
 import pytest
 import torch
+from harness import run_python
 from test_varlen import offsets
 
 from flash_ext import flash_attn, reference
+from flash_ext.flash_attn import bert_padding
+from flash_ext.flash_attn.layers.rotary import apply_rotary_emb
 
 
 def test_flash_attn_conventions(device):
@@ -55,13 +58,7 @@ def test_flash_attn_qkv_packed():
     torch.testing.assert_close(out, exact.flatten(0, 1))
 
 
-def test_flash_attn_refuses_paged_caches():
-    x, cu = torch.randn(4, 1, 8), offsets([4])
-    with pytest.raises(ValueError, match="block_table"):
-        flash_attn.flash_attn_varlen_func(x, x, x, cu, cu, 4, 4, block_table=cu)
-
-
-@pytest.mark.parametrize("name", flash_attn.__all__)
+@pytest.mark.parametrize("name", [name for name in flash_attn.__all__ if name.endswith("func")])
 def test_the_signature_shows_each_option(name):
     """Model code looks there before it passes `window_size`."""
     parameters = list(inspect.signature(getattr(flash_attn, name)).parameters)
@@ -69,3 +66,64 @@ def test_the_signature_shows_each_option(name):
         *("dropout_p", "softmax_scale", "causal", "window_size", "softcap", "alibi_slopes"),
         *("deterministic", "return_attn_probs"),
     ]
+
+
+def test_padding_goes_and_comes_back(device):
+    x = torch.randn(3, 4, 2, device=device, requires_grad=True)
+    mask = torch.tensor([[1, 1, 0, 0], [0, 0, 0, 0], [0, 1, 1, 1]], device=device)
+    tokens, places, cuts, longest, used = bert_padding.unpad_input(x, mask)
+    assert (places.tolist(), cuts.tolist(), longest) == ([0, 1, 9, 10, 11], [0, 2, 2, 5], 3)
+    assert (used.tolist(), cuts.dtype) == ([2, 0, 3], torch.int32)
+    back = bert_padding.pad_input(tokens, places, 3, 4)
+    assert torch.equal(back, x * mask[..., None])
+    assert torch.equal(torch.autograd.grad(back.sum(), x)[0], mask[..., None].expand_as(x).float())
+    lengths = torch.tensor([[1, 2, 0, 0], [4, 0, 0, 0], [1, 0, 0, 0]], device=device)
+    _, places, cuts, longest = bert_padding.unpad_input_for_concatenated_sequences(x, lengths)
+    assert (places.tolist(), cuts.tolist(), longest) == (
+        [0, 1, 2, 4, 5, 6, 7, 8],
+        [0, 1, 3, 7, 8],
+        4,
+    )
+
+
+def test_rotary_embedding_is_that_of_transformers(device):
+    from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
+
+    x, angles, starts = torch.randn(2, 5, 3, 8), torch.rand(9, 4) * 6, torch.tensor([4, 1])
+    twice = angles[starts[:, None] + torch.arange(5)].repeat(1, 1, 2)
+    exact = apply_rotary_pos_emb(x, x, twice.cos(), twice.sin(), 2)[0]
+    x, cos, sin, starts = (t.to(device) for t in (x, angles.cos(), angles.sin(), starts))
+    torch.testing.assert_close(apply_rotary_emb(x, cos, sin, seqlen_offsets=starts).cpu(), exact)
+    packed = x.flatten(0, 1)[:8].clone()
+    apply_rotary_emb(packed, cos, sin, False, True, starts, offsets([5, 3]), 5)
+    torch.testing.assert_close(packed.cpu(), exact.flatten(0, 1)[:8])
+
+
+def test_install_gives_the_name_to_this_package():
+    run_python("""
+        import importlib.util, flash_ext
+        assert flash_ext.flash_attn.install() and flash_ext.flash_attn.install()
+        import flash_attn.layers.rotary
+        from flash_attn.bert_padding import pad_input
+        from flash_attn.flash_attn_interface import flash_attn_func
+        assert flash_attn_func is flash_ext.flash_attn.flash_attn_func
+        assert importlib.util.find_spec("flash_attn") and flash_attn.__version__.startswith("2.")
+
+        import torch, transformers as hf
+        config = hf.LlamaConfig(
+            vocab_size=9, hidden_size=8, num_attention_heads=2, num_hidden_layers=1
+        )
+        hf.LlamaForCausalLM(config)(torch.tensor([[1, 2]]))
+        assert not hf.utils.is_flash_attn_2_available()  # which also asks for CUDA
+    """)
+
+
+def test_install_never_shadows_the_real_package(tmp_path):
+    (tmp_path / "flash_attn.py").write_text("real = True")
+    run_python(f"""
+        import sys, flash_ext
+        sys.path.append({str(tmp_path)!r})
+        assert not flash_ext.flash_attn.install()
+        import flash_attn
+        assert flash_attn.real and not flash_ext.flash_attn.install()
+    """)

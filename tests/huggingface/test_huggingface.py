@@ -142,6 +142,18 @@ def test_generation(name, side, cache, prompt):
     )
 
 
+SPARSE = {"index_topk": 4, "index_n_heads": 2, "q_lora_rank": 16, "kv_lora_rank": 16}
+
+
+@pytest.mark.parametrize(
+    ("name", "more"), [("deepseek_v32", SPARSE | {"num_key_value_heads": 4}), ("inkling2_text", {})]
+)
+def test_selected_keys_and_a_sink_for_each_token(name, more):
+    experts = {"moe_intermediate_size": 8, "n_routed_experts": 4, "num_experts_per_tok": 2}
+    config, inputs = transformers.CONFIG_MAPPING[name](**SIZES | experts | more), batch("right")
+    compare(tiny(config, transformers.AutoModel), inputs["attention_mask"].bool(), **inputs)
+
+
 def test_a_learned_position_bias_and_cross_attention():
     config = transformers.T5Config(
         vocab_size=50,

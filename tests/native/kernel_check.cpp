@@ -2,6 +2,7 @@
 //
 // Random problems go through every instruction set that the processor has, and are compared with
 // the definition. Buffers have their exact size, and outputs start as NaN.
+#include <algorithm>
 #include <cmath>
 #include <cstdio>
 #include <cstdlib>
@@ -62,6 +63,38 @@ Dropout some_dropout() {
           INT32_MAX};
 }
 
+// The same problem once more, with its keys and values in shuffled pages.
+void attend_to_pages(Problem p, const Stored& k, const Stored& v) {
+  const Index size = between(1, 40), keys = k.matrix().rows, count = (keys + size - 1) / size;
+  p.pages.size = size;
+  for (Index page = 0; page < count; ++page) p.pages.first_rows.push_back(page * size);
+  if (!sometimes()) std::ranges::shuffle(p.pages.first_rows, generator);
+  const auto paged = [&](const Stored& from) {
+    const Index width = from.matrix().cols, slices = from.size() / keys / width;
+    Stored to(from.dtype(), slices, count * size, width, sometimes());
+    for (Index i = 0; i < from.size(); ++i) {
+      const Index j = i / width % keys, row = p.pages.first_rows[j / size] + j % size;
+      to.set((i / width / keys * count * size + row) * width + i % width, from.get(i));
+    }
+    return to;
+  };
+  const Stored paged_k = paged(k), paged_v = paged(v);
+  p.key = paged_k.operand(p.heads), p.value = paged_v.operand(p.heads);
+  cpu::kernels().forward(p, some_threads());
+}
+
+// Makes `mask` the dense form of a random map into `pool`.
+void make_sparse(Stored& mask, std::vector<std::int64_t>& map, std::vector<char>& pool) {
+  const Index keys = mask.matrix().cols, across = (keys + kMaskBlock - 1) / kMaskBlock;
+  constexpr Index kArea = kMaskBlock * kMaskBlock;
+  for (Index i = 0; i < 4 * kArea; ++i) pool.push_back(i < 2 * kArea ? i / kArea : !sometimes());
+  for (Index i = 0; i < across; ++i) map.push_back(between(0, 3));
+  for (Index i = 0; i < mask.size(); ++i) {
+    const Index j = i % keys, within = i / keys * kMaskBlock + j % kMaskBlock;
+    mask.set(i, pool[map[j / kMaskBlock] * kArea + within] ? 0 : -INFINITY);
+  }
+}
+
 void check_attention(DType dtype) {
   const DType wide = compute_type(dtype);
   const Index group = between(1, 3), heads = group * between(1, 2), width = between(1, 40),
@@ -106,8 +139,16 @@ void check_attention(DType dtype) {
   if (packed)
     p.sequences.emplace_back(Range{query_cut, queries}, Range{key_cut, keys}, window, sometimes());
   if (!packed && sometimes()) p.masks[0] = mask.operand(heads), g.biases[0] = dmask.operand(heads);
+  std::vector<std::int64_t> map;
+  std::vector<char> pool;
+  if (!packed && !p.masks[0] && sometimes()) {
+    make_sparse(mask, map, pool);
+    p.block_map =
+        Operand({reinterpret_cast<char*>(map.data()), DType::kInt64, 1, Index(map.size()), 0, 1});
+    p.masks[0] = Operand({pool.data(), DType::kBool, 4 * kMaskBlock, kMaskBlock, kMaskBlock, 1});
+  }
   Stored mean_weights(wide, heads / group, queries, keys);
-  if (!packed && sometimes()) p.weights = mean_weights.operand(heads);
+  if (!packed && !p.block_map && sometimes()) p.weights = mean_weights.operand(heads);
 
   std::vector<double> e_mean_weights(mean_weights.size());
   std::vector<double> e_out(out.size()), e_dq(dq.size()), e_dk(dk.size()), e_dv(dv.size()),
@@ -136,7 +177,7 @@ void check_attention(DType dtype) {
     for (Index j = seen.begin; j < seen.end && sum > 0; ++j) {
       const double weight = weights[j] / sum, score_grad = weight * (weight_grads[j] - delta / sum);
       e_mean_weights[(h / group * queries + i) * keys + j] += weight * kept[j] / group;
-      if (p.masks[0]) e_dmask[i * keys + j] += score_grad;
+      if (g.biases[0]) e_dmask[i * keys + j] += score_grad;
       for (Index d = 0, at = (first_key + j) * value_width; d < value_width; ++d) {
         e_out[row * value_width + d] += weight * kept[j] * v.get(at + d);
         e_dv[at + d] += weight * kept[j] * grad.get(row * value_width + d);
@@ -148,6 +189,11 @@ void check_attention(DType dtype) {
     }
   }
 
+  if (!packed && !p.masks[0] && !p.weights && p.dropout.gain() == 1) {
+    attend_to_pages(p, k, v);
+    compare("paged out", out, e_out, dtype);
+    for (Index i = 0; i < out.size(); ++i) out.set(i, INFINITY);
+  }
   const Index paired_calls = cpu::counters().paired_calls;
   if (!p.weights) fold_groups(p, &g);
   cpu::kernels().forward(p, some_threads());

@@ -87,6 +87,13 @@ def test_the_hugging_face_example():
     assert len(python("examples/huggingface_generate.py", "Once upon a").stdout.split()) > 10
 
 
+@pytest.mark.long
+def test_the_serving_example():
+    out = python("examples/paged_serving.py").stdout
+    assert out.count("the same as without a cache") == 5
+    assert "24 of 24 pages are free" in out
+
+
 @pytest.mark.parametrize(
     "command", [("attention", "1x2x33x8", "--causal", "--mask=padding"), ("layer", "1x5x8")]
 )

@@ -20,7 +20,7 @@ LAYERS = [
     ["_backends"],
     ["_ops"],
     ["_arguments"],
-    ["functional", "reference", "huggingface"],
+    ["functional", "flex", "reference", "huggingface"],
     ["_override", "flash_attn"],
     ["modules", "vulkan"],
     ["distributed"],

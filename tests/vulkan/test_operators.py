@@ -377,7 +377,8 @@ def test_lists_that_overlap_are_updated_in_order(update):
         assert x.is_cpu or vulkan.statistics()["dispatches"] - before > 1
         return x
 
-    agree(updated, torch.randn(2, 1))
+    with unchained():
+        agree(updated, torch.randn(2, 1))
 
 
 @pytest.mark.filterwarnings("ignore:.*has no Vulkan shader")

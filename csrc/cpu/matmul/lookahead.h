@@ -54,7 +54,8 @@ class Lookahead {
     Index rows, row_bytes, stride, done;
   };
 
-  std::array<Pending, 12> blocks_;
+  // Enough for two blocks of keys and values, in pages of 8.
+  std::array<Pending, 112> blocks_;
   Index count_ = 0, pinned_ = 0, interval_;
 };
 

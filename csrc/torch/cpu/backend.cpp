@@ -43,6 +43,20 @@ Tensor gather_rows(const Tensor& from, std::span<const Index> rows, const Shape&
   return gathered;
 }
 
+// The shaders clamp the map's entries instead, since the host cannot read them there.
+void check_block_map(const Problem& problem) {
+  const Index blocks = problem.masks[0].layout().rows / kMaskBlock;
+  for (Index slice = 0; problem.block_map && slice < problem.block_map.slices(); ++slice) {
+    const Matrix map = problem.block_map.slice(slice);
+    for (Index i = 0; i < map.rows; ++i) {
+      for (Index j = 0; j < map.cols; ++j) {
+        const Index block = map.row<Index>(i)[j * map.col_stride];
+        require(block >= 0 && block < blocks, "block_map names block ", block, " of ", blocks);
+      }
+    }
+  }
+}
+
 }  // namespace
 
 void use_own_product(DType dtype, OwnProduct when) { own_product[int(dtype)] = when; }
@@ -69,10 +83,12 @@ void backend::zero(const Tensor& dense) {
 }
 
 void backend::attention_forward(const Problem& problem, const std::optional<Tensor>&) {
+  check_block_map(problem);
   cpu::kernels().forward(problem, torch_threads());
 }
 
 void backend::attention_backward(const Call& call, const Gradients& gradients, const Biases&) {
+  check_block_map(call.problem);
   cpu::kernels().backward(call.problem, gradients, torch_threads());
 }
 

@@ -114,8 +114,8 @@ class BackwardPass {
     const Problem& problem = call_.problem;
     return attention_shader(
         call_.device, {call_.dtype, role_, of_mask() ? options_ : options, problem.key_width(),
-                       problem.value_width(), owners_, call_.longest(by_key(role_)),
-                       call_.longest(!by_key(role_))});
+                       problem.value_width(), owners_, call_.problem.longest(by_key(role_)),
+                       call_.problem.longest(!by_key(role_)), true, call_.lookups()});
   }
 
   // A mask's workgroups are sliced by queries, if it varies by them, and the others by columns.
@@ -130,7 +130,7 @@ class BackwardPass {
     size.groups *= owners_ * slices(t);
     if (has_one_tile()) size.steps = laps(t);
     // Torch sums a few rows in many lanes at once, which errs less than one long sum does.
-    if (role_ == gpu::kQueryGradient && call_.longest(false) <= kFewRows &&
+    if (role_ == gpu::kQueryGradient && call_.problem.longest(false) <= kFewRows &&
         size_of(call_.dtype) > 2)
       size.most_steps = std::max<Index>(128 / t.side, size.steps / 16);
     // Splits would add to one place, or know only part of a row's sum.
@@ -165,8 +165,9 @@ void attention_forward(Device& device, const Problem& problem) {
       [&](int options) {
         return *attention_shader(
                     device, {call.dtype, gpu::kForward, options, problem.key_width(), width,
-                             problem.heads, call.longest(false), call.longest(true),
-                             problem.keeps_result() || problem.weights || size_of(call.dtype) > 2})
+                             problem.heads, problem.longest(false), problem.longest(true),
+                             problem.keeps_result() || problem.weights || size_of(call.dtype) > 2,
+                             call.lookups()})
                     .shader;
       },
       [&](const Tiling& t) {

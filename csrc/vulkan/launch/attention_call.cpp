@@ -8,7 +8,8 @@ constexpr Index kLongest = 1 << 28;
 constexpr Index kWidest = 4096;  // one step of a wider head would outlast a round
 
 const Problem& checked(const Problem& problem) {
-  if (std::max(problem.queries(), problem.keys()) >= kLongest ||
+  if (std::max({problem.queries(), problem.keys(),
+                std::ssize(problem.pages.first_rows) * problem.pages.size}) >= kLongest ||
       std::max(problem.key_width(), problem.value_width()) > kWidest) {
     fail("attention on Vulkan takes lengths below 2^28 and widths up to 4096");
   }
@@ -52,12 +53,14 @@ std::vector<gpu::Block> packed_blocks(const Problem& problem, const Tiling& tili
 }
 
 // Along a dimension in which the mask is broadcast, so is its cover.
-Strided cover_of(const AttentionCall& call, const Strided& mask, const Tiling& tiling,
+Strided cover_of(const AttentionCall& call, int m, const Tiling& tiling,
                  std::optional<Temporary>& memory) {
   const bool keys = by_key(tiling.role);
+  const Strided mask = call.mask(m);
+  const bool is_sparse = m == 0 && call.problem.block_map;
   gpu::CoverArgs args{};
-  args.rows = mask.view.row_stride ? mask.rows : 1;
-  args.cols = mask.view.col_stride ? mask.cols : 1;
+  args.rows = is_sparse || mask.view.row_stride ? call.problem.queries() : 1;
+  args.cols = is_sparse || mask.view.col_stride ? call.problem.keys() : 1;
   args.tile_rows = keys ? tiling.side : tiling.rows;
   args.tile_cols = keys ? tiling.rows : tiling.side;
   const Index down = ceil_div(args.rows, args.tile_rows),
@@ -66,12 +69,13 @@ Strided cover_of(const AttentionCall& call, const Strided& mask, const Tiling& t
 
   Launch launch(call.device);
   args.views[0] = mask.by_slice().read_by(launch);
+  args.pool = call.pool(launch);
   args.cover = launch.writes(memory->data());
-  launch.run({"attention_cover", flavour_of(compute_for(call.dtype)), {int(mask.dtype)}}, args,
-             mask.slices() * down * across, 64.0 * tiling.rows * tiling.side);
+  launch.run({"attention_cover", flavour_of(compute_for(call.dtype)), {int(mask.dtype), is_sparse}},
+             args, mask.slices() * down * across, 64.0 * tiling.rows * tiling.side);
   Strided cover = mask.dense_like(memory->data(), DType::kFloat32, down, across);
-  cover.view.row_stride *= mask.view.row_stride != 0;
-  cover.view.col_stride *= mask.view.col_stride != 0;
+  cover.view.row_stride *= args.rows > 1;
+  cover.view.col_stride *= args.cols > 1;
   return cover;
 }
 
@@ -84,15 +88,19 @@ AttentionCall::AttentionCall(Device& device, const Problem& given)
       query_(device, Strided(problem.query), false),
       key_(device, Strided(problem.key), false),
       value_(device, Strided(problem.value), false),
-      seeds_(device, several_seeds(problem)) {}
+      seeds_(device, several_seeds(problem)),
+      pages_(device,
+             std::vector<int>(problem.pages.first_rows.begin(), problem.pages.first_rows.end())) {}
 
 gpu::AttentionArgs AttentionCall::describe(Launch& launch) const {
   gpu::AttentionArgs args{};
   args.views[gpu::kQuery] = query_.read_by(launch);
   args.views[gpu::kKey] = key_.read_by(launch);
   args.views[gpu::kValue] = value_.read_by(launch);
-  for (int m = 0; m < kMasks; ++m)
-    args.views[gpu::kMask + m] = Strided(problem.masks[m]).read_by(launch);
+  for (int m = 0; m < kMasks; ++m) args.views[gpu::kMask + m] = mask(m).read_by(launch);
+  args.pool = pool(launch);
+  args.pages = launch.reads(pages_.data());
+  if (problem.pages) args.page_size = divisor(problem.pages.size);
   args.views[gpu::kSinkView] = Strided(problem.sinks).read_by(launch);
   args.views[gpu::kSlopes] = Strided(problem.slopes).read_by(launch);
   args.views[gpu::kSlopes].col_stride = 0;
@@ -126,11 +134,20 @@ int AttentionCall::options() const {
   return bits;
 }
 
-Index AttentionCall::longest(bool keys) const {
-  Index length = 0;
-  for (const Sequence& s : problem.sequences)
-    length = std::max(length, (keys ? s.keys : s.queries).size());
-  return length;
+int AttentionCall::lookups() const {
+  return bool(problem.block_map) * gpu::kSparse | bool(problem.pages) * gpu::kPaged;
+}
+
+Strided AttentionCall::mask(int m) const {
+  return Strided(m == 0 && problem.block_map ? problem.block_map : problem.masks[m]);
+}
+
+gpu::Pool AttentionCall::pool(Launch& launch) const {
+  static_assert(kMaskBlock == gpu::kPoolSide && kHiddenBlock == gpu::kHiddenEntry &&
+                kKeptBlock == gpu::kKeptEntry);
+  if (!problem.block_map) return {};
+  const Matrix& blocks = problem.masks[0].layout();
+  return {launch.reads(blocks.data), gpu::uint(blocks.rows / kMaskBlock - 1), 0};
 }
 
 Index AttentionCall::tiles(const Tiling& tiling) const {
@@ -139,7 +156,7 @@ Index AttentionCall::tiles(const Tiling& tiling) const {
   // On a mask's grid, the first tile may start before the band does.
   const Index reach = band.step == 0 && keys ? problem.queries()
                                              : band.left + band.right + tiling.rows + tiling.side;
-  return ceil_div(std::min(longest(!keys), reach), tiling.side);
+  return ceil_div(std::min(problem.longest(!keys), reach), tiling.side);
 }
 
 int AttentionCall::result_options() const {
@@ -165,8 +182,7 @@ void AttentionCall::run_rows(Launch& launch, int role, gpu::AttentionArgs args) 
 Blocks::Blocks(const AttentionCall& call, const Tiling& tiling)
     : count_(count(call, tiling)), table_(call.device, packed_blocks(call.problem, tiling)) {
   for (int m = 0; m < kMasks; ++m) {
-    if (const Strided mask{call.problem.masks[m]})
-      covers_[m] = cover_of(call, mask, tiling, cover_memory_[m]);
+    if (call.mask(m)) covers_[m] = cover_of(call, m, tiling, cover_memory_[m]);
   }
 }
 

@@ -12,8 +12,10 @@ class AttentionCall {
   gpu::AttentionArgs describe(Launch& launch) const;
   // The options that the problem itself asks for.
   int options() const;
-  // The longest sequence's keys, or its queries.
-  Index longest(bool keys) const;
+  int lookups() const;
+  // A mask, or a sparse one's map, and then its pool.
+  Strided mask(int m) const;
+  gpu::Pool pool(Launch& launch) const;
   // The most tiles in which a block meets the rows of the other side.
   Index tiles(const Tiling& tiling) const;
   // gpu::kWideResults if the result, and its unrounded copy in the state, allow that.
@@ -27,7 +29,7 @@ class AttentionCall {
 
  private:
   const Aligned query_, key_, value_;
-  const Temporary seeds_;
+  const Temporary seeds_, pages_;
 };
 
 // The blocks that a shader's workgroups own, and what the masks do to their tiles.

@@ -3,14 +3,11 @@
 #include "vulkan/launch/sums.h"
 
 namespace flash::vulkan {
-namespace {
 
 gpu::Divisor divisor(Index value) {
   const int shift = 31 + std::bit_width(std::uint64_t(value - 1));
   return {gpu::uint(value), gpu::uint(ceil_div(Index{1} << shift, value))};
 }
-
-}  // namespace
 
 Strided::Strided(const Operand& operand) {
   const Matrix& layout = operand.layout();

@@ -6,6 +6,8 @@
 
 namespace flash::vulkan {
 
+gpu::Divisor divisor(Index value);
+
 // One matrix per head, in device memory.
 struct Strided {
   Strided() = default;

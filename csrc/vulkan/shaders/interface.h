@@ -22,7 +22,7 @@ static const int kSegments = 64;  // tensors that one dispatch can work on
 
 // A shader's own specialisation constants have the numbers below this. The constant with this
 // number says whether the driver keeps subnormal halves.
-static const int kOwnConstants = 28;
+static const int kOwnConstants = 29;
 
 // Where shaders report bad input. Each field is 0 until then.
 struct Fault {

@@ -33,7 +33,8 @@
   X(24, TRANSPOSED, transposed)                                                                    \
   X(25, HANDOVER, handover)                                                                        \
   X(26, WIDEST, widest)           /* of the two widths */                                          \
-  X(27, STAGED_PIECES, pieces)    /* the most of a tile that a thread carries */
+  X(27, STAGED_PIECES, pieces)    /* the most of a tile that a thread carries */                   \
+  X(28, LOOKUPS, lookups)         /* what attention finds through a table */
 // clang-format on
 
 #ifdef __cplusplus
@@ -153,6 +154,16 @@ static const int kWeights = 512;     // kMaskGradient sums the weights instead
 static const int kRolled = 1024;     // like kFrugal, but as a last resort
 static const int kMaskOptions = 11;  // from this bit on, four for each mask: its type plus 1, or 0
 
+// LOOKUPS: the first mask is sparse, and the keys are in pages. See core/problem.h.
+static const int kSparse = 1, kPaged = 2;
+static const int kPoolSide = 128, kHiddenEntry = 0, kKeptEntry = 1;
+
+// The blocks of a sparse mask, whose view is that of its map.
+struct Pool {
+  uint64_t address;
+  uint last, unused;
+};
+
 static const int kClear = 0, kMixed = 1, kHidden = 2;  // what a mask does to a tile
 
 static const int kMergeSplits = 0, kPrepareBackward = 1, kFindBusy = 2;  // attention_rows.slang
@@ -176,6 +187,9 @@ struct AttentionArgs {
   uint64_t statistics;  // for the backward: a quad per head and query
   uint64_t busy;        // optional: for each head, the queries [x, y) outside which all are idle
   uint64_t blocks;      // a Block each, for packed sequences
+  uint64_t pages;       // an int for each page, which is its first row
+  Divisor page_size;
+  Pool pool;
   DropoutArgs dropout;
   Number scale, softcap;
   Round round;
@@ -192,6 +206,7 @@ struct AttentionArgs {
 struct CoverArgs {
   View views[1];
   uint64_t cover;  // dense [slice][tile row][tile column]
+  Pool pool;
   int rows, cols, tile_rows, tile_cols;
 };
 

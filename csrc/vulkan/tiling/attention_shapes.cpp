@@ -1,4 +1,6 @@
 // The shapes of attention_forward.slang and attention_backward.slang.
+#include <algorithm>
+#include <iterator>
 #include <tuple>
 
 #include "vulkan/tiling/tiling.h"
@@ -90,7 +92,8 @@ std::optional<Tiling> best_shape(const Limits& limits, const Tiling& wanted, int
   const int least_rows = matrices ? fragment_rows(wanted) : 1;
   const int least_part = matrices ? wanted.k : std::max(wanted.team, 4);
   const bool unrolls_little = limits.few_shapes && (matrices || wanted.options == gpu::kAnyOptions);
-  const int most_rows = least_rows * (unrolls_little ? 1 : matrices ? 2 : 8);
+  const bool is_last_resort = matrices && wanted.side < least_part;
+  const int most_rows = least_rows * (unrolls_little || is_last_resort ? 1 : matrices ? 2 : 8);
   const bool has_parts = wanted.flow == gpu::kStaged && wanted.role != gpu::kMaskGradient;
   std::optional<Tiling> best;
   Tiling t = wanted;
@@ -192,6 +195,16 @@ std::vector<Shader> candidates(const Limits& limits, const Tiling& wanted, bool 
   return list;
 }
 
+// See `runAttempts`. Some compilers spill least if the two attempts share their code.
+std::vector<Shader> in_variants(const Limits& limits, const Tiling& t, bool is_direct) {
+  std::vector<Shader> list = candidates(limits, t, is_direct);
+  if (limits.few_shapes || !has(t, gpu::kHides) || t.role == gpu::kMaskGradient) return list;
+  const std::size_t count = list.size();
+  if (t.role != kJoint) list.push_back(list.back());
+  for (std::size_t i = 0; i < count; ++i) list[i].variant = "_apart";
+  return list;
+}
+
 }  // namespace
 
 Pipelines::Choice attention_shader(Device& device, const AttentionDemand& demand) {
@@ -199,6 +212,7 @@ Pipelines::Choice attention_shader(Device& device, const AttentionDemand& demand
   Tiling t;
   t.type = int(demand.dtype);
   t.role = demand.role;
+  t.lookups = demand.lookups;
   t.subgroup = limits.subgroup;
   const auto matrix = limits.layout ? limits.matrix_for(demand.dtype) : std::nullopt;
   Index key_width = demand.key_width, value_width = demand.value_width;
@@ -240,12 +254,11 @@ Pipelines::Choice attention_shader(Device& device, const AttentionDemand& demand
   }
 
   return device.choose(t.shader(is_direct ? "direct" : "attention"), [&] {
-    std::vector<Shader> list = candidates(limits, t, is_direct);
-    if (limits.few_shapes || !has(t, gpu::kHides) || t.role == gpu::kMaskGradient) return list;
-    // See `runAttempts`. Some compilers spill least if the two attempts share their code.
-    const std::size_t count = list.size();
-    if (t.role != kJoint) list.push_back(list.back());
-    for (std::size_t i = 0; i < count; ++i) list[i].variant = "_apart";
+    std::vector<Shader> list = in_variants(limits, t, is_direct);
+    // Shorter steps help where the estimate is far out: a compiler may load a whole step ahead, or
+    // leave a long loop rolled and its arrays in memory.
+    for (Tiling shorter = t; t.role != kJoint && !is_direct && (shorter.side /= 4) > 1;)
+      std::ranges::copy(in_variants(limits, shorter, false), std::back_inserter(list));
     return list;
   });
 }

@@ -47,6 +47,7 @@ struct AttentionDemand {
   Index key_width, value_width;
   Index owners, own_rows, streamed_rows;
   bool feeds_backward = true;  // which then needs the same scores, to the last bit
+  int lookups = 0;
 };
 
 // Gives no shader only for dK and dV together, if they do not fit the registers.

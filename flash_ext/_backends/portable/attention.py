@@ -17,7 +17,14 @@ from flash_ext._backends import dropout_bits
 from flash_ext._backends.portable import blocks, guard
 from flash_ext._backends.portable.blocks import Block, narrow, part_of
 from flash_ext._backends.portable.precision import full_precision
-from flash_ext._problem import STATE_STATISTICS, UNBOUNDED, BackwardInputs, Problem, compute_type
+from flash_ext._problem import (
+    MASK_BLOCK,
+    STATE_STATISTICS,
+    UNBOUNDED,
+    BackwardInputs,
+    Problem,
+    compute_type,
+)
 
 
 def _spread(tensor: Tensor, leading: Sequence[int]) -> Tensor:
@@ -163,7 +170,8 @@ class QueryBlock:
     def _bias(self, scores: Tensor, keys: range) -> Tensor:
         """Adds ALiBi, the masks and the window."""
         problem = self._problem
-        ahead = self._indices(keys) - self._indices(self._block.rows)[:, None] - self._block.origin
+        rows, columns = self._indices(self._block.rows)[:, None], self._indices(keys)
+        ahead = columns - rows * (not problem.same_position) - self._block.origin
         if problem.alibi_slopes is not None:
             scores = scores - problem.alibi_slopes * ahead.abs()
         tiles = [part_of(mask, keys, -1) for mask in problem.masks if mask is not None]
@@ -174,6 +182,10 @@ class QueryBlock:
                 scores = scores.masked_fill(tile == -math.inf, -math.inf)
             else:
                 scores = scores.masked_fill(tile if problem.true_blocks else ~tile, -math.inf)
+        if problem.block_map is not None and problem.block_pool is not None:
+            block = problem.block_map[..., rows // MASK_BLOCK, columns // MASK_BLOCK]
+            keep = problem.block_pool[block, rows % MASK_BLOCK, columns % MASK_BLOCK]
+            scores = scores.masked_fill(~keep, -math.inf)
         for distance, limit in ((-ahead, problem.left), (ahead, problem.right)):
             if limit != UNBOUNDED:
                 scores = scores.masked_fill(distance > limit, -math.inf)
@@ -200,13 +212,14 @@ def by_query(problem: Problem) -> dict[str, Tensor | None]:
 def needs_guard(problem: Problem, *others: Tensor | None) -> bool:
     """`others` are what the backward multiplies besides the query, key and value."""
     unbounded = problem.left == problem.right == UNBOUNDED
-    if unbounded and all(mask is None for mask in problem.masks):
+    if unbounded and all(mask is None for mask in (*problem.masks, problem.block_map)):
         return False
     return guard.is_needed([problem.query, problem.key, problem.value, *others])
 
 
 def forward(problem: Problem) -> tuple[Tensor, Tensor]:
     """The unrounded result and the row statistics."""
+    problem = blocks.without_pages(problem)
     guarded = needs_guard(problem)
     with full_precision(problem.query.device):
         results = [
@@ -219,6 +232,8 @@ def forward(problem: Problem) -> tuple[Tensor, Tensor]:
 
 def backward(problem: Problem, inputs: BackwardInputs) -> dict[str, Tensor]:
     """The unrounded gradients that are wanted, by the names of their fields."""
+    if problem.page_rows is not None:
+        raise RuntimeError("flash_ext: attention over a paged cache has no backward")
     names = inputs.gradient_names
     total = blocks.GradientSum({name: getattr(problem, name) for name in names})
     tensors = {**by_query(problem), "out_grad": inputs.out_grad, "lse_grad": inputs.lse_grad}

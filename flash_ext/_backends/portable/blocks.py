@@ -20,7 +20,7 @@ BY_QUERY = ("query", "mask", "second_mask", "sinks", "alibi_slopes", "out_grad",
 class Block(NamedTuple):
     rows: range
     keys: range  # all that some row can see
-    origin: int  # row i stands at key position origin + i
+    origin: int  # row i stands at key position origin + i, or with `same_position` at origin
 
 
 def pieces(indices: range, size: int) -> list[range]:
@@ -65,17 +65,32 @@ def _sequences(problem: Problem) -> list[tuple[range, range]]:
     return [(range(*rows), range(*columns)) for rows, columns in spans]
 
 
+def without_pages(problem: Problem) -> Problem:
+    """The same problem, with the keys and values of a paged cache copied end to end."""
+    if problem.page_rows is None or problem.cu_seq_k is None:
+        return problem
+    lengths = problem.cu_seq_k.diff()
+    sequence = torch.repeat_interleave(lengths)
+    position = torch.arange(len(sequence), device="cpu") - problem.cu_seq_k[sequence]
+    rows = problem.page_rows[sequence, position // problem.page_size] + position % problem.page_size
+    key, value = (t.index_select(-2, rows.to(t.device)) for t in (problem.key, problem.value))
+    return problem._replace(key=key, value=value, page_rows=None)
+
+
 def query_blocks(problem: Problem) -> Iterator[Block]:
     """In the order of their rows."""
     for queries, keys in _sequences(problem):
-        origin = keys.stop - queries.stop if problem.bottom_right else keys.start - queries.start
+        step = int(not problem.same_position)
+        origin = keys.start - queries.start * step
+        if problem.bottom_right:
+            origin = keys.stop - 1 - (queries.stop - 1) * step
         origin += problem.first_query - problem.first_key
         for rows in pieces(queries, problem.block_queries):
             first, end = keys.start, keys.stop
             if problem.left != UNBOUNDED:
-                first = min(max(first, origin + rows.start - problem.left), end)
+                first = min(max(first, origin + rows.start * step - problem.left), end)
             if problem.right != UNBOUNDED:
-                end = max(min(end, origin + rows.stop + problem.right), first)
+                end = max(min(end, origin + (rows.stop - 1) * step + 1 + problem.right), first)
             yield Block(rows, range(first, end), origin)
 
 

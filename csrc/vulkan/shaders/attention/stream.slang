@@ -83,7 +83,15 @@ bool crossesBand(int2 first, int2 count) {
 
 Lines linesOf(bool ofKeys, int operand, uint head, int first, int end, int col) {
   const int view = ofKeys ? (operand == 0 ? kKey : kValue) : (operand == 0 ? kQuery : kResultGrad);
-  Lines lines = Lines(matrixOf(view, head, end, columnsOf(operand), TYPE), first, col);
+  const bool isPaged = ofKeys && (LOOKUPS & kPaged) != 0;
+  const Matrix matrix = matrixOf(view, head, end, columnsOf(operand), TYPE);
+  Lines lines = Lines(matrix, isPaged ? 0 : first, col);
+  if (isPaged) {
+    lines.isPaged = true;
+    lines.pages = args.pages;
+    lines.pageSize = args.page_size;
+    lines.firstKey = first;
+  }
   if (!has(kRagged)) lines.limit.y = kNoLimit;
   return lines;
 }
@@ -191,7 +199,8 @@ struct Stream {
 
   Lines linesAt(int operand, int tile, bool mayBeShort) {
     Lines some = lines[operand];
-    some.corner += uint64_t(uint(tile * SIDE)) * some.stride;
+    if (some.isPaged) some.firstKey += tile * SIDE;
+    else some.corner += uint64_t(uint(tile * SIDE)) * some.stride;
     some.limit.x = mayBeShort ? min(reach.y - startOf(tile), SIDE) : kNoLimit;
     return some;
   }

@@ -30,7 +30,7 @@ int slotOf(Area area, uint line, uint quad) {
 real4 myQuad(Lines from, int line, int q) {
   const int col = myColumn(q - q % N_RUN), last = max(from.limit.y - 4 * N_RUN, 0);
   const uint64_t address =
-      from.corner + from.offsetOf(min(line, from.limit.x - 1), has(kRagged) ? min(col, last) : col);
+      from.addressOf(min(line, from.limit.x - 1), has(kRagged) ? min(col, last) : col);
   Piece piece;
 #ifndef FLOAT64
   if (PIECE > 4 * N_RUN) piece = loadAligned<8>((uint2*)address).xyxy;
@@ -124,7 +124,9 @@ struct Sums {
     // The backward has just read this tile, which a compiler would otherwise keep in registers.
     if (ROLE != kForward) spirv_asm { OpMemoryBarrier Subgroup AcquireRelease|WorkgroupMemory };
     if (isGuarded) {
-      EACH(c, MY_SEEN) {
+      // A loop inside may keep the outer one rolled, and a lone thread's many weights in memory.
+      EACH(c, TEAM == 1 ? MY_SEEN : 0) addRow(weights, source, width, c, 0, false, true);
+      EACH(c, TEAM == 1 ? 0 : MY_SEEN) {
         [loop] for (int i = 0; i < TEAM; ++i) addRow(weights, source, width, c, i, true, true);
       }
       return;

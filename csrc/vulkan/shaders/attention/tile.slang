@@ -4,6 +4,8 @@
 
 #include "stream.slang"
 
+bool isSparse(int mask) { return mask == 0 && (LOOKUPS & kSparse) != 0; }
+
 // What a thread needs to know of one head's own rows.
 struct Head {
   Matrix masks[2], slopes;  // with the own rows as their rows
@@ -17,7 +19,8 @@ struct Head {
 
   [mutating] void start(inout Stream stream) {
     [ForceUnroll] for (int m = 0; m < 2; ++m)
-      masks[m] = ownFirst(kMask + m, maskType(m) >= 0, stream.head, maskType(m));
+      masks[m] =
+          ownFirst(kMask + m, maskType(m) >= 0, stream.head, isSparse(m) ? kInt64 : maskType(m));
     slopes = ownFirst(kSlopes, has(kAlibi), stream.head, kReal);
     EACH(r, MY_ROWS) dropoutKeys[r] = stream.dropoutKey(byKey(), block.first + myRow(r));
   }
@@ -76,6 +79,13 @@ struct Tile {
     return loadBias(at, from.type);
   }
 
+  // The same for a sparse mask. A tile's streamed rows lie in one of its blocks.
+  real pooledElement(Matrix map, int r, int c) {
+    const int own = min(block.first + myRow(r), map.rows - 1), streamed = start + mySeen(c);
+    const uint entry = entryAt(map, own, min(start, map.cols - 1));
+    return pooledBias(args.pool, entry, byKey() ? streamed : own, byKey() ? own : streamed);
+  }
+
   // A hidden score becomes -inf even if it was NaN, as it would in a tile that is skipped.
   void addBias(inout Scores scores, Head head) {
     if (has(kAlibi)) {
@@ -88,7 +98,9 @@ struct Tile {
     [ForceUnroll] for (int m = 0; m < 2; ++m) {
       if (!isMixed[m]) continue;
       EACH_SCORE(r, c) {
-        const real bias = element(head.masks[m], r, c), score = SCORE(scores, r, c);
+        const Matrix mask = head.masks[m];
+        const real bias = isSparse(m) ? pooledElement(mask, r, c) : element(mask, r, c);
+        const real score = SCORE(scores, r, c);
         const bool hidden = bias == -INFINITY || (m > 0 && score == -INFINITY);
         SCORE(scores, r, c) = hidden ? -INFINITY : strictDifference(score, -bias);
       }

@@ -82,6 +82,15 @@ Matrix matrixOf(int view, uint head, int rows, int cols, int type, bool wide = f
                 args.views[view].col_stride, type, rows, cols, wide);
 }
 
+// The entry of a sparse mask's map for a score, and what that block of the pool adds to the score.
+uint entryAt(Matrix map, uint row, uint col) {
+  return *(uint*)map.addressOf(row / kPoolSide, col / kPoolSide);
+}
+real pooledBias(Pool pool, uint entry, uint query, uint key) {
+  const uint64_t block = pool.address + uint64_t(min(entry, pool.last)) * kPoolSide * kPoolSide;
+  return loadBias(block + (query % kPoolSide * kPoolSide + key % kPoolSide), kBool);
+}
+
 // The `member`-th of the heads that share a slice of the view.
 uint headOf(int view, uint slice, uint member) {
   uint head = 0, covered = 1;

@@ -59,15 +59,31 @@ struct Lines {
   uint64_t corner;
   uint stride;  // in bytes
   int2 limit;   // how many lines and columns there are, or kNoLimit where it does not matter
+  // The lines of a paged cache are keys from `firstKey` on, and its corner is in its first row.
+  bool isPaged;
+  uint64_t pages;
+  Divisor pageSize;
+  uint firstKey;
 
   __init(Matrix from, int line, int col) {
     corner = from.address + (uint(line) * from.row_stride + uint(col)) * sizeOf(TYPE);
     stride = uint(from.row_stride) * sizeOf(TYPE);
     limit = int2(from.rows - line, (from.cols + PIECE - 1 & -PIECE) - col);
+    isPaged = false;
+    pages = 0;
+    pageSize = Divisor(0, 0);
+    firstKey = 0;
   }
 
   bool holds(int line, int col) {
     return (limit.x == kNoLimit || line < limit.x) && (limit.y == kNoLimit || col < limit.y);
   }
   uint offsetOf(int line, int col) { return line * stride + col * sizeOf(TYPE); }
+
+  uint64_t addressOf(int line, int col) {
+    if (!isPaged) return corner + offsetOf(line, col);
+    const uint key = firstKey + line, page = quotient(key, pageSize);
+    const uint row = ((uint*)pages)[page] + key - page * pageSize.value;
+    return corner + uint64_t(row) * stride + offsetOf(0, col);
+  }
 };

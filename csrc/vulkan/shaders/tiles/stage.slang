@@ -75,11 +75,12 @@ struct Stage {
       const int2 at = area.placeOf(k);
       Piece piece = Piece(0);
       if (area.carries(k) && !area.turned && from.holds(at.x, at.y))
-        piece = loadPiece(from.corner + offsets[k]);
+        piece = loadPiece(from.isPaged ? from.addressOf(at.x, at.y) : from.corner + offsets[k]);
 #ifdef MATRIX_ELEMENT
       [ForceUnroll] for (int i = 0; i < 4; ++i) {
         if (area.carries(k) && area.turned && from.holds(at.x + i, at.y))
-          piece[i] = *(uint*)(from.corner + i * stride + offsets[k]);
+          piece[i] = *(uint*)(from.isPaged ? from.addressOf(at.x + i, at.y)
+                                           : from.corner + i * stride + offsets[k]);
       }
 #endif
       pieces[k] = piece;
