@@ -18,6 +18,12 @@ LENGTHS = {
 }
 
 
+def _second_run(run: measure.Run) -> float:
+    """The first would pay for what the previous contender has pushed out of the caches."""
+    run()
+    return measure.wall_seconds(run, 1)
+
+
 def _compare(name: str, dtype: torch.dtype, size: int, seconds: float) -> Row:
     lengths = LENGTHS[name]
     batch, room = len(lengths), -(-int(lengths.max()) // size) * size
@@ -43,7 +49,7 @@ def _compare(name: str, dtype: torch.dtype, size: int, seconds: float) -> Row:
         ),
         "memory": memory.sum,
     }
-    times = measure.interleaved(runs, seconds)
+    times = measure.interleaved(runs, seconds, dict.fromkeys(runs, _second_run))
     speed = 2 * int(lengths.sum()) * KEY_HEADS * WIDTH * dtype.itemsize / times["paged"]
     return {
         "case": f"{name}, {str(dtype).removeprefix('torch.')}, pages of {size}",

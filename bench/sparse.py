@@ -10,8 +10,9 @@ from torch.nn.attention import flex_attention as flex
 import flash_ext
 from bench import measure
 from bench.report import Row
+from flash_ext import _C
 
-HEADS, WIDTH, BLOCK = 2, 64, 128
+HEADS, WIDTH = 2, 64
 
 
 def _masks(tokens: int) -> dict[str, Callable[..., torch.Tensor]]:
@@ -43,8 +44,9 @@ def _compare(name: str, tokens: int, score_mod: Any, seconds: float) -> Row:
     first = measure.wall_seconds(lambda: forward(flash_ext.flex_attention), 1)
     runs = {"ours": lambda: forward(flash_ext.flex_attention), "torch": lambda: forward(compiled)}
     times = measure.interleaved({**runs, "step": step}, seconds)
-    blocks = int(mask.kv_num_blocks.sum() + mask.full_kv_num_blocks.sum())
-    speed = 14 * HEADS * blocks * BLOCK**2 * WIDTH / times["step"]
+    before = _C.scores_computed()
+    forward(flash_ext.flex_attention)
+    speed = 14 * (_C.scores_computed() - before) * WIDTH / times["step"]
     torch.compiler.reset()
     return {
         "case": f"{name}, {tokens} tokens" + ", score_mod" * (score_mod is not None),

@@ -51,14 +51,19 @@ class Forward : public Worker<Products> {
         splits_(splits),
         own_(schedule.splits() == 1, problem, block_) {}
 
-  void run(Index index) {
+  // A task is `begin`, then `step` until it returns false, and then `end`.
+  void begin(Index index) {
     const ForwardTask task = schedule_.task(index);
+    const Index splits = schedule_.splits();
+    begin(index, task, splits == 1 ? own_[0] : splits_[task.block * splits + task.split]);
+  }
+
+  bool step() { return step(*this); }
+
+  void end() {
+    const ForwardTask& task = walk_.task;
     const Index splits = schedule_.splits(), first = task.block * splits;
-    if (splits == 1) {
-      attend(index, task, own_[0], *this);
-      return write_results(task, own_[0]);
-    }
-    attend(index, task, splits_[first + task.split], *this);
+    if (splits == 1) return write_results(task, own_[0]);
     if (!schedule_.finish_split(task)) return;
     for (Index s = 1; s < splits; ++s)
       merge(splits_[first], splits_[first + s], task.queries.size());
@@ -70,31 +75,40 @@ class Forward : public Worker<Products> {
 
   Running<T> own_sums() const { return own_[0]; }
 
-  // `keeper` says where each tile's scores go, and is told when they have become weights.
-  template <class Keeper>
-  void attend(Index index, const ForwardTask& task, Running<T> running, Keeper& keeper) {
-    const TileClassifier classifier = schedule_.classifier(task);
+  void begin(Index index, const ForwardTask& task, Running<T> running) {
+    walk_ = {index, task.keys.begin, task, running, {running.out, problem_.value_width()}};
     this->start_task(task);
     start_sums(task, running);
-    Sums<T> out(running.out, problem_.value_width());
-    for (Index j = task.keys.begin; j < task.keys.end; j += block_.keys) {
-      const Range keys = task.keys.piece(j, block_.keys);
-      const std::span<Tile> tiles = this->start_keys(classifier, keys, kForScores, kForSums);
-      this->look_ahead(keys, [&] { prefetch_beyond(task, index + 1); });
-      for (const Tile& tile : tiles) {
-        const Index i = tile.queries.begin - task.queries.begin;
-        const Rows<T> scores = keeper.room_for(tile);
-        this->compute_scores(tile, scores);
-        alignas(kCacheLine) T decay[kPanel];
-        dropout_.with_policy(tile, [&](auto keep) {
-          online_softmax<T>(tile, scores, running.max + i, running.sum + i, decay, keep);
-        });
-        keeper.keep(tile, running.max + i);
-        // O = decay * O + P V
-        add_values(tile, scores, out.at(this->queries_of(tile), decay));
-      }
+  }
+
+  // Takes one block of keys. `keeper` says where each tile's scores go, and is told when they have
+  // become weights.
+  template <class Keeper>
+  bool step(Keeper& keeper) {
+    const ForwardTask& task = walk_.task;
+    if (walk_.next_key >= task.keys.end) {
+      walk_.out.total(task.queries.size());
+      return false;
     }
-    out.total(task.queries.size());
+    const Range keys = task.keys.piece(walk_.next_key, block_.keys);
+    const Running<T> running = walk_.running;
+    walk_.next_key = keys.end;
+    const std::span<Tile> tiles =
+        this->start_keys(schedule_.classifier(task), keys, kForScores, kForSums);
+    this->look_ahead(keys, [&] { prefetch_beyond(task, walk_.index + schedule_.bundle().heads); });
+    for (const Tile& tile : tiles) {
+      const Index i = tile.queries.begin - task.queries.begin;
+      const Rows<T> scores = keeper.room_for(tile);
+      this->compute_scores(tile, scores);
+      alignas(kCacheLine) T decay[kPanel];
+      dropout_.with_policy(tile, [&](auto keep) {
+        online_softmax<T>(tile, scores, running.max + i, running.sum + i, decay, keep);
+      });
+      keeper.keep(tile, running.max + i);
+      // O = decay * O + P V
+      add_values(tile, scores, walk_.out.at(this->queries_of(tile), decay));
+    }
+    return true;
   }
 
   // It leaves the sums as the factors that turn exponentials into weights.
@@ -131,7 +145,7 @@ class Forward : public Worker<Products> {
 
   // What the end of a task writes, and what the start of the likely next one reads.
   void prefetch_beyond(const Task& task, Index next_index) {
-    if (next_index < schedule_.tasks()) {
+    if (next_index < schedule_.Schedule::tasks()) {
       const Task next = schedule_.task(next_index);
       this->prefetch_keys(next, next.keys.begin);
       this->prefetch(problem_.query, next, next.queries);
@@ -169,15 +183,57 @@ class Forward : public Worker<Products> {
   ForwardSchedule& schedule_;
   const RunningBuffer<T>& splits_;
   RunningBuffer<T> own_;
+  struct {
+    Index index, next_key;
+    ForwardTask task;
+    Running<T> running;
+    Sums<T> out;
+  } walk_{};
+};
+
+// Runs the tasks of a bundle's heads in step.
+template <class Products, class T = typename Products::T>
+class BundledForward {
+  using Member = Forward<Products>;
+
+ public:
+  using Unit = typename Member::Unit;
+
+  BundledForward(const Problem& problem, ForwardSchedule& schedule, const RunningBuffer<T>& splits,
+                 bool guarded) {
+    members_.reserve(schedule.bundle().heads);
+    for (Index m = 0; m < schedule.bundle().heads; ++m)
+      members_.emplace_back(problem, schedule, splits, guarded);
+  }
+
+  void run(Index bundle) {
+    Index index = bundle * members_.size();
+    for (Member& member : members_) member.begin(index++);
+    for (bool goes_on = true; std::exchange(goes_on, false);) {
+      for (Member& member : members_) goes_on |= member.step();
+    }
+    for (Member& member : members_) member.end();
+  }
+
+  Index scores_computed() const {
+    Index total = 0;
+    for (const Member& member : members_) total += member.scores_computed();
+    return total;
+  }
+  bool wrote_finite() const { return std::ranges::all_of(members_, &Member::wrote_finite); }
+
+ private:
+  std::vector<Member> members_;
 };
 
 // Returns whether the result is finite.
 template <class Products, class T = typename Products::T>
 bool forward(const Problem& problem, const Threads& threads, bool guarded) {
   ForwardSchedule schedule(problem, threads, kKeysPerBlock);
-  const RunningBuffer<T> splits(schedule.splits() > 1 ? schedule.tasks() : 0, problem,
+  counters().bundled_calls += schedule.bundle().heads > 1;
+  const RunningBuffer<T> splits(schedule.splits() > 1 ? schedule.Schedule::tasks() : 0, problem,
                                 schedule.block());
-  return run_tasks<Forward<Products>>(schedule, threads, problem, schedule, splits, guarded);
+  return run_tasks<BundledForward<Products>>(schedule, threads, problem, schedule, splits, guarded);
 }
 
 }  // namespace

@@ -32,11 +32,12 @@ bool is_amd();
 
 // Running totals over all calls, by which tests see what the kernels did.
 struct Counters {
-  std::atomic<Index> scores{0};        // scores computed, forward and backward
-  std::atomic<Index> workers{0};       // threads that were given attention tasks
-  std::atomic<Index> paired_calls{0};  // attention passes that multiplied bfloat16 in pairs
-  std::atomic<Index> products{0};      // linear layers' products that ran on our kernel
-  std::atomic<Index> idle_rows{0};     // rows that linear layers' backwards left out
+  std::atomic<Index> scores{0};         // scores computed, forward and backward
+  std::atomic<Index> workers{0};        // threads that were given attention tasks
+  std::atomic<Index> paired_calls{0};   // attention passes that multiplied bfloat16 in pairs
+  std::atomic<Index> bundled_calls{0};  // forward passes whose heads took turns
+  std::atomic<Index> products{0};       // linear layers' products that ran on our kernel
+  std::atomic<Index> idle_rows{0};      // rows that linear layers' backwards left out
 };
 Counters& counters();
 

@@ -120,11 +120,13 @@ ForwardSchedule::ForwardSchedule(const Problem& problem, const Threads& threads,
     : Schedule(problem, threads, keys_per_block) {
   constexpr Index kLeastKeys = 256;
   if (problem.weights) return;  // which need all of a row's keys in one place
-  const Index keys = blocks_[0].keys.size(), blocks = tasks();
-  if (block_.queries <= kPanel && workers_ > 1 && blocks % workers_ != 0) {
-    splits_ = ceil_div(kTasksPerWorker * workers_, blocks);
+  choose_bundle();
+  const Index keys = blocks_[0].keys.size(), blocks = Schedule::tasks();
+  const bool is_uneven = tasks() % workers_ != 0 || (group_ > 1 && blocks_.size() > 1);
+  if (block_.queries <= kPanel && workers_ > 1 && is_uneven) {
+    splits_ = ceil_div(kTasksPerWorker * workers_, tasks());
   }
-  if (block_.queries <= kCell && std::ssize(blocks_) == 1 && problem.group() > 1) {
+  if (group_ == 1 && block_.queries <= kCell && std::ssize(blocks_) == 1 && problem.group() > 1) {
     const Index row_bytes =
         (problem.key_width() + problem.value_width()) * size_of(problem.dtype());
     splits_ = std::max(splits_, ceil_div(keys * row_bytes, kCachedBytes));
@@ -135,12 +137,31 @@ ForwardSchedule::ForwardSchedule(const Problem& problem, const Threads& threads,
   workers_ = static_cast<int>(std::min<Index>(tasks(), workers_));
 }
 
+void ForwardSchedule::choose_bundle() {
+  constexpr Index kRunBytes = 4096, kMostHeads = 64;
+  if (block_.queries > kCell || problem_.block.queries || fits_in_cache()) return;
+  const Index group = problem_.group(), size = size_of(problem_.dtype());
+  const auto follows = [&](const Operand& operand, Index n) {
+    const Matrix first = operand.at(0);
+    return first.col_stride == 1 &&
+           operand.at(n * group).data == first.data + n * first.cols * size;
+  };
+  for (Index n = 2; n * group <= problem_.heads && n * problem_.key_width() * size <= kRunBytes;
+       ++n) {
+    if (!follows(problem_.key, n - 1) || !follows(problem_.value, n - 1)) break;
+    if (problem_.heads % (n * group) == 0 && n * group <= kMostHeads) bundle_ = {n * group, n};
+  }
+  group_ = bundle_.heads;
+  const Index token_bytes =
+      bundle_.key_heads * (problem_.key_width() + problem_.value_width()) * size;
+  if (group_ > 1) block_.keys = std::min(block_.keys, round_up(kCachedBytes / token_bytes, kCell));
+}
+
 ForwardTask ForwardSchedule::task(Index index) const {
   if (splits_ == 1 && blocks_.size() == 1) return {task_of(blocks_[0], index), index, 0};
-  const Index split = index / group_ % splits_;
-  const Index block = index / group_ / splits_ * group_ + index % group_;
-  ForwardTask task{task_of(blocks_[block % std::ssize(blocks_)], block / std::ssize(blocks_)),
-                   block, split};
+  const Index split = index / group_ % splits_, rest = index / group_ / splits_;
+  const Index count = std::ssize(blocks_), head = rest / count * group_ + index % group_;
+  ForwardTask task{task_of(blocks_[rest % count], head), head * count + rest % count, split};
   const Index share = round_up(ceil_div(task.keys.size(), splits_), kCell);
   task.keys = task.keys.piece(task.keys.begin + split * share, share);
   return task;

@@ -16,11 +16,19 @@ struct Task {
   Range queries, keys;
 };
 
+// Consecutive heads whose keys lie side by side, token by token, as in most caches. One of them
+// alone would read memory in short pieces. So they take turns at each block of keys, and each
+// fetches ahead some whole tokens for all.
+struct Bundle {
+  Index heads = 1, key_heads = 1;
+};
+
 // What both passes settle before their threads start.
 class Schedule {
  public:
   int workers() const { return workers_; }
   BlockSize block() const { return block_; }
+  Bundle bundle() const { return bundle_; }
   Index tasks() const { return problem_.heads * std::ssize(blocks_) * splits_; }
   // Whether the inputs are so small that prefetching would cost more than it is likely to gain.
   bool fits_in_cache() const;
@@ -39,6 +47,7 @@ class Schedule {
   BlockSize block_;
   std::vector<Task> blocks_;  // of any one head, the longest first
   Index splits_ = 1;
+  Bundle bundle_;
   MaskSummaries masks_;
   bool ordered_ = false;
 };
@@ -55,11 +64,15 @@ class ForwardSchedule : public Schedule {
   ForwardSchedule(const Problem& problem, const Threads& threads, Index keys_per_block);
 
   Index splits() const { return splits_; }
+  // What workers take from the queue: each is a run of `bundle().heads` tasks.
+  Index tasks() const { return Schedule::tasks() / bundle_.heads; }
   ForwardTask task(Index index) const;
   // Whether this was the last split of its block to finish. All their writes are then visible.
   bool finish_split(const ForwardTask& task);
 
  private:
+  void choose_bundle();
+
   Index group_ = 1;
   std::vector<std::atomic<Index>> finished_;
 };

@@ -32,14 +32,15 @@ class ForwardWithWeights : public Forward<Products> {
       task = schedule_.task(schedule_.index_of(index, member));
       count_ = 0;
       const Running<T> running = this->own_sums();
-      this->attend(schedule_.index_of(index, member), task, running, *this);
+      this->begin(schedule_.index_of(index, member), task, running);
+      while (this->step(*this)) continue;
       this->write_results(task, running);
       for (Index t = 0; t < count_; ++t) add_tile(t, running);
     }
     write_weights(problem_.weights.at(task.head).block(task.queries));
   }
 
-  // `attend` calls these two for each tile.
+  // `step` calls these two for each tile.
   Rows<T> room_for(const Tile& tile) const {
     return kept_.from(tile.keys.begin, this->queries_of(tile).begin);
   }

@@ -37,6 +37,7 @@ class Worker {
         value_(problem.value, problem.pages, block_.keys),
         queries_(block_.queries, problem.key_width()),
         tiles_(TileClassifier::capacity(block_)),
+        bundle_(schedule.bundle()),
         prefetches_(!schedule.fits_in_cache()) {}
 
   void start_task(const Task& task) {
@@ -88,12 +89,14 @@ class Worker {
     if (prefetches_ && !rows.empty()) products_.lookahead.add(operand.at(task.head).block(rows));
   }
   void prefetch_keys(const Task& task, Index first) {
-    const Range keys = task.keys.piece(first, block_.keys);
+    const Index member = task.head % bundle_.heads, share = ceil_div(block_.keys, bundle_.heads);
+    const Range keys = task.keys.piece(first, block_.keys).piece(first + member * share, share);
+    if (!prefetches_ || keys.empty()) return;
     for (const Operand* operand : {&problem_.key, &problem_.value}) {
-      if (!problem_.pages) prefetch(*operand, task, keys);
-      if (problem_.pages)
-        problem_.pages.for_each_run(keys,
-                                    [&](Range rows, Index) { prefetch(*operand, task, rows); });
+      Matrix all = operand->at(task.head - member);
+      all.cols *= bundle_.key_heads;
+      const auto add = [&](Range rows, Index) { products_.lookahead.add(all.block(rows)); };
+      problem_.pages ? problem_.pages.for_each_run(keys, add) : add(keys, 0);
     }
   }
 
@@ -156,6 +159,7 @@ class Worker {
  private:
   typename Products::QueryBlock queries_;
   Scratch<Tile> tiles_;
+  Bundle bundle_;
   bool prefetches_, nears_end_ = false, reads_runs_ = false;
   Task task_;
   T written_[kLanes<T>] = {};

@@ -1,10 +1,11 @@
 """Caches of keys and values, whose pages the kernels read where they lie."""
 
+import itertools
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from flash_ext import _torch
 from flash_ext._arguments import calls, checks
@@ -23,14 +24,20 @@ def integers(name: str, tensor: Any, *shape: int | None) -> Tensor:
             f"{name} must be int32 or int64 of shape ({wanted}), not {tensor.dtype} of shape "
             f"{tuple(tensor.shape)}"
         )
-    return tensor.cpu().long()
+    return tensor.to("cpu", torch.int64)
 
 
-def per_sequence(name: str, value: Any, count: int) -> Tensor:
+def per_sequence(name: str, value: Any, count: int) -> list[int]:
     """One integer for each of so many sequences, from one for all or from a tensor."""
-    if isinstance(value, int):
-        return torch.full((count,), value, device="cpu")
-    return integers(name, value, count)
+    return [value] * count if isinstance(value, int) else integers(name, value, count).tolist()
+
+
+def offsets_of(lengths: Iterable[int]) -> Tensor:
+    return torch.tensor([0, *itertools.accumulate(lengths)], device="cpu")
+
+
+def column(numbers: list[int]) -> Tensor:
+    return torch.tensor(numbers, dtype=torch.int64, device="cpu")[:, None]
 
 
 def _rows_per_page(cache: Tensor) -> int | None:
@@ -52,13 +59,18 @@ def _as_rows(cache: Tensor, apart: int) -> Tensor:
 class Cache:
     """Sequence s has the positions up to `ends[s]` of the pages that `table[s]` names.
 
-    Keys and values are `(pages, page size, heads, width)`. The other tensors are int64 on the CPU.
+    Keys and values are `(pages, page size, heads, width)`. The table is int64 on the CPU.
     `starts` leaves out each sequence's first positions, where it has only one page. All of it is
     checked here, so that a bad call changes nothing.
     """
 
     def __init__(
-        self, keys: Any, values: Any, table: Tensor, ends: Tensor, starts: Tensor | None = None
+        self,
+        keys: Any,
+        values: Any,
+        table: Tensor,
+        ends: list[int],
+        starts: list[int] | None = None,
     ) -> None:
         checks.dense_tensor("the cache of keys", keys)
         checks.dense_tensor("the cache of values", values)
@@ -70,14 +82,16 @@ class Cache:
         self._keys, self._values, self._table = keys, values, table
         self._ends, self._starts = ends, starts
         pages, size = keys.shape[:2]
-        room, firsts = size * table.shape[1], [0] * len(ends) if starts is None else starts.tolist()
-        for sequence, (first, end) in enumerate(zip(firsts, ends.tolist(), strict=True)):
+        room, firsts = size * table.shape[1], starts or [0] * len(ends)
+        for sequence, (first, end) in enumerate(zip(firsts, ends, strict=True)):
             if not 0 <= first <= end <= room:
                 raise ArgumentError(
                     f"sequence {sequence} would reach from position {first} to {end}, but its "
                     f"cache has room for {room}"
                 )
-        is_used = torch.arange(table.shape[1], device="cpu") * size < ends[:, None]
+        if table.numel() == 0 or all(0 <= int(page) < pages for page in table.aminmax()):
+            return
+        is_used = torch.arange(table.shape[1], device="cpu") * size < column(ends)
         if (is_bad := is_used & ((table < 0) | (table >= pages))).any():
             sequence, entry = is_bad.nonzero()[0].tolist()
             raise ArgumentError(
@@ -107,7 +121,7 @@ class Cache:
         return _run(problem, dtype)
 
     def _write(self, keys: Tensor, values: Tensor) -> None:
-        positions = self._ends[:, None] + torch.arange(-keys.shape[1], 0, device="cpu")
+        positions = column(self._ends) + torch.arange(-keys.shape[1], 0, device="cpu")
         size = self._keys.shape[1]
         pages, rows = self._table.gather(1, positions // size), positions % size
         places = pages.to(keys.device), rows.to(keys.device)
@@ -125,10 +139,11 @@ class Cache:
             keys, values, apart = keys.contiguous(), values.contiguous(), keys.shape[1]
         page_rows, lengths = self._table * apart, self._ends
         if self._starts is not None:
-            page_rows, lengths = page_rows + self._starts[:, None], lengths - self._starts
+            page_rows += column(self._starts)
+            lengths = [end - start for start, end in zip(self._starts, lengths, strict=True)]
         operands = query.transpose(0, 1), _as_rows(keys, apart), _as_rows(values, apart)
         fields = {**fields, "page_rows": page_rows, "page_size": max(keys.shape[1], 1)}
-        offsets = cu_seq_q, F.pad(lengths.cumsum(0), (1, 0))
+        offsets = cu_seq_q, offsets_of(lengths)
         return calls.describe_packed(operands, offsets, True, fields)
 
 
@@ -137,18 +152,21 @@ def _run(problem: Problem, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
     those keys once.
     """
     heads, tokens, _ = problem.query.shape
-    group, offsets = heads // max(len(problem.key), 1), problem.cu_seq_q
+    shared = problem.key.shape[0]
+    group, offsets = heads // max(shared, 1), problem.cu_seq_q
     assert offsets is not None
     if group <= 1 or offsets.tolist() != list(range(tokens + 1)):
         out, lse = calls.run(problem, dtype)
         return out.transpose(0, 1).contiguous(), lse.squeeze(-1) if problem.lse_wanted else None
 
     def folded(tensor: Tensor) -> Tensor:
-        by_group = tensor.expand(heads, tokens, -1).unflatten(0, (-1, group))
-        return by_group.transpose(1, 2).flatten(1, 2)
+        width = tensor.shape[-1]
+        by_group = tensor.expand(heads, tokens, width).view(shared, group, tokens, width)
+        return by_group.transpose(1, 2).reshape(shared, tokens * group, width)
 
     def unfolded(rows: Tensor) -> Tensor:
-        return rows.unflatten(1, (tokens, group)).transpose(0, 1).flatten(1, 2)
+        width = rows.shape[-1]
+        return rows.view(shared, tokens, group, width).transpose(0, 1).reshape(tokens, heads, width)
 
     given = {name: getattr(problem, name) for name in ("query", "sinks", "alibi_slopes")}
     rows: dict[str, Any] = {name: folded(t) for name, t in given.items() if t is not None}

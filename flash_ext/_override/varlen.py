@@ -50,11 +50,11 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, *rest: Any, **given: Any)
         lengths = pages.integers("seqused_k", used, count)
     if table is None:  # all sequences lie in one page
         starts = pages.integers("cu_seq_k", cu_seq_k, count + 1)[:-1]
-        cache = pages.Cache(
-            key[None], value[None], starts.new_zeros(count, 1), starts + lengths, starts
-        )
+        bounds = (starts + lengths).tolist(), starts.tolist()
+        cache = pages.Cache(key[None], value[None], starts.new_zeros(count, 1), *bounds)
     else:
-        cache = pages.Cache(key, value, pages.integers("block_table", table, count, None), lengths)
+        table = pages.integers("block_table", table, count, None)
+        cache = pages.Cache(key, value, table, lengths.tolist())
     out, logsumexp = cache.attend(query, cu_seq_q, fields)
     assert logsumexp is not None
     return out, logsumexp.float().contiguous()

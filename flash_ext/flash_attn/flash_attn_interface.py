@@ -76,7 +76,7 @@ def _attend(
     ours = {**_keywords(scale, causal, window, softcap, slopes, return_lse), "dropout_p": dropout_p}
     _check_rank("q", q, bool(offsets))
     if table is not None:
-        lengths = checks.offsets("cu_seqlens_k", offsets[1]).diff()
+        lengths = checks.offsets("cu_seqlens_k", offsets[1]).diff().tolist()
         cache = pages.Cache(k, v, pages.integers("block_table", table, len(lengths), None), lengths)
         out, lse = cache.attend(q, offsets[0], problem_fields(**ours))
         return out if lse is None else (out, lse, None)
@@ -310,32 +310,32 @@ def flash_attn_with_kvcache(
     filled = pages.per_sequence(
         "cache_seqlens", room if cache_seqlens is None else cache_seqlens, batch
     )
-    starts = (
-        None if cache_leftpad is None else pages.integers("cache_leftpad", cache_leftpad, batch)
-    )
-    if (filled < (0 if starts is None else starts)).any():
-        raise ArgumentError(f"cache_seqlens {filled.tolist()} lie before the sequences' starts")
+    starts = None
+    if cache_leftpad is not None:
+        starts = pages.per_sequence("cache_leftpad", cache_leftpad, batch)
+    if any(end < start for start, end in zip(starts or [0] * batch, filled, strict=True)):
+        raise ArgumentError(f"cache_seqlens {filled} lie before the sequences' starts")
     added = 0
     if k is not None or v is not None:
         _check_rank("k", k)
         assert k is not None
         _check_new("k", k, q, k_cache, added := k.shape[1])
         _check_new("v", v, q, v_cache, added)
-    cache = pages.Cache(k_cache, v_cache, table[:batch], filled + added, starts)
+    cache = pages.Cache(k_cache, v_cache, table[:batch], [n + added for n in filled], starts)
 
     if rotary_cos is not None or rotary_sin is not None:
         if k is None or rotary_cos is None or rotary_sin is None:
             raise ArgumentError("rotary_cos and rotary_sin go together, and with k and v")
         moves = causal or tuple(window_size) != (-1, -1)
-        steps = torch.arange(max(length, added), device="cpu")
-        of_q, of_k = filled[:, None] + steps[:length] * moves, filled[:, None] + steps[:added]
+        first, steps = pages.column(filled), torch.arange(max(length, added), device="cpu")
+        of_q, of_k = first + steps[:length] * moves, first + steps[:added]
         q = rotated(q, rotary_cos, rotary_sin, of_q, rotary_interleaved)
         k = rotated(k, rotary_cos, rotary_sin, of_k, rotary_interleaved)
 
     ours = _keywords(softmax_scale, causal, window_size, softcap, alibi_slopes, return_softmax_lse)
-    offsets, fields = torch.arange(batch + 1, device="cpu") * length, problem_fields(**ours)
+    offsets, fields = pages.offsets_of([length] * batch), problem_fields(**ours)
     out, lse = cache.attend(q.flatten(0, 1), offsets, fields, k, v)
-    out = out.unflatten(0, (batch, length))
+    out = out.view(batch, length, *out.shape[1:])
     if lse is None:
         return out
     return out, lse.unflatten(1, (batch, length)).transpose(0, 1).contiguous()

@@ -24,7 +24,7 @@ def decode(
     ends = pages.integers("cu_seq_lens_k", given["cu_seq_lens_k"][: count + 1], count + 1).diff()
     table = pages.integers("block_table", given["block_table"], count, None)
     live = int(ends.count_nonzero())  # a batch may be padded with empty sequences
-    cache = pages.Cache(given["k_cache"], given["v_cache"], table[:live], ends[:live])
+    cache = pages.Cache(given["k_cache"], given["v_cache"], table[:live], ends[:live].tolist())
     new = (tensor[0, :, :live, None].permute(1, 2, 0, 3) for tensor in (key, value))
     offsets = torch.arange(live + 1, device="cpu")
     return cache.attend(query[0].transpose(0, 1), offsets, fields, *new)[0][None]

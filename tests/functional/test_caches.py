@@ -5,12 +5,12 @@ import torch
 from harness import runs_kernel, uses_matrix_units
 from hypothesis import given
 from hypothesis import strategies as st
-from oracle import assert_accurate, moved, varlen_definition
+from oracle import assert_accurate, check, moved, random, varlen_definition
 from test_properties import DTYPES, LENGTHS, WIDTHS
 from test_varlen import offsets
 
 from bench.measure import peak_mib
-from flash_ext import flash_attn, reference
+from flash_ext import _C, flash_attn, reference
 from flash_ext.errors import ArgumentError
 from flash_ext.flash_attn import flash_attn_with_kvcache as with_kvcache
 
@@ -119,6 +119,35 @@ def test_random_packed_queries_over_pages(backend, data):
     theirs.update(cu_seqlens_q=offsets(of_q), cu_seqlens_k=offsets(of_k), return_attn_probs=True)
     result = flash_attn.flash_attn_varlen_kvpacked_func(**on(backend, theirs))
     compare(backend, result, q, [t[:, 0] for t in both], [t[:, 1] for t in both], of_q, **ours)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize(
+    ("key_heads", "group", "tokens"), [(6, 1, 1), (4, 4, 1), (2, 3, 5), (22, 1, 2)]
+)
+@pytest.mark.parametrize("size", [1, 16, 4000])
+def test_heads_take_turns_at_a_large_cache(threads, key_heads, group, tokens, size):
+    torch.set_num_threads(threads)
+    filled = [4000, 0, 333]
+    q = torch.randn(3, tokens, key_heads * group, 64)
+    keys, values = ([torch.randn(n, key_heads, 64) for n in filled] for _ in range(2))
+    (k_cache, table), (v_cache, _) = paged(keys, size), paged(values, size)
+    given = {"cache_seqlens": torch.tensor(filled), "block_table": table, "causal": True}
+    before = _C.bundled_calls()
+    out, lse = with_kvcache(q, k_cache, v_cache, **given, return_softmax_lse=True)
+    assert _C.bundled_calls() > before
+    packed = out.flatten(0, 1), lse.transpose(0, 1).flatten(1)
+    compare(q.device, packed, q.flatten(0, 1), keys, values, [tokens] * 3, is_causal=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_they_do_so_under_masks_and_dropout_too(dtype):
+    torch.set_num_threads(2)
+    q, k, v = (random(2, n, 4, 64, dtype=dtype).transpose(1, 2) for n in (3, 2100, 2100))
+    keep = torch.arange(2100) < torch.randint(2100, (2, 4, 1, 1))
+    before = _C.bundled_calls()
+    check(q.device, q, k, v, attn_mask=keep, dropout_p=0.2, sinks=random(4))
+    assert _C.bundled_calls() > before
 
 
 def test_rows_of_a_cache_without_pages(device):

@@ -49,8 +49,6 @@ FLASH_INLINE Vec<T> dot_lanes(Rows<Stored> a, Index rows, Rows<T> b, Index depth
   Vec<T> sums[kLanes<T>] = {};
   FLASH_UNROLL for (int first = 0; first < kRows; first += kTogether) {
     if (first >= rows) break;
-    // These products are bound by memory, so they fetch for the next one too.
-    if constexpr (!kStreams) fetch.advance(2 * kTogether * depth * sizeof(Stored));
     const auto add = [&](Index d, Index count) __attribute__((always_inline)) {
       FLASH_UNROLL for (int r = first; r < first + kTogether; ++r) {
         const Vec<T> row = load_as<T>(a[std::min<Index>(r, rows - 1)] + d, count);
@@ -64,6 +62,8 @@ FLASH_INLINE Vec<T> dot_lanes(Rows<Stored> a, Index rows, Rows<T> b, Index depth
       FLASH_UNROLL for (Index at = 0; at < kStepBytes; at += kCacheLine) {
         if (kStreams) __builtin_prefetch(reinterpret_cast<const void*>(ahead + at), 0, 2);
       }
+      // These products are bound by memory, so they fetch for the next one too.
+      if constexpr (!kStreams) fetch.advance(kStepBytes * (kCols < 4 ? 4 : 3) / 2);
       add(d, kLanes<T>);
     }
     if (d < depth) add(d, depth - d);

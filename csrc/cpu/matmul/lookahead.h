@@ -43,7 +43,7 @@ class Lookahead {
   }
 
   FLASH_INLINE void advance(Index bytes) {
-    for (; bytes > 0 && count_ > 0; bytes -= kStepBytes) step();
+    for (owed_ += bytes; owed_ >= kStepBytes; owed_ -= kStepBytes) step();
   }
 
  private:
@@ -56,7 +56,7 @@ class Lookahead {
 
   // Enough for two blocks of keys and values, in pages of 8.
   std::array<Pending, 112> blocks_;
-  Index count_ = 0, pinned_ = 0, interval_;
+  Index count_ = 0, pinned_ = 0, owed_ = 0, interval_;
 };
 
 }  // namespace

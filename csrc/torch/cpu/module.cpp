@@ -31,6 +31,7 @@ PYBIND11_MODULE(_C, module) {
       py::arg("float32"), py::arg("bfloat16"), py::arg("float16"));
   module.def("idle_rows_left_out", [] { return cpu::counters().idle_rows.load(); });
   module.def("products_run", [] { return cpu::counters().products.load(); });
+  module.def("bundled_calls", [] { return cpu::counters().bundled_calls.load(); });
   module.def("paired_calls", [] { return cpu::counters().paired_calls.load(); });
   module.def("scores_computed", [] { return cpu::counters().scores.load(); });
   module.def("workers_started", [] { return cpu::counters().workers.load(); });

@@ -61,14 +61,14 @@ def apply_rotary_emb(
         raise ArgumentError(f"x must have 4 dimensions, or 3 with cu_seqlens, not {tuple(x.shape)}")
     offsets = None if cu_seqlens is None else checks.offsets("cu_seqlens", cu_seqlens)
     batch = len(x) if offsets is None else len(offsets) - 1
-    starts = pages.per_sequence("seqlen_offsets", seqlen_offsets, batch)
+    starts = pages.column(pages.per_sequence("seqlen_offsets", seqlen_offsets, batch))
     tokens = torch.arange(x.shape[-3], device="cpu")
     if offsets is None:
-        positions = starts[:, None] + tokens
+        positions = starts + tokens
     else:
         sequence = torch.bucketize(tokens, offsets[1:], right=True).clamp(max=batch - 1)
         # Tokens past the last offset are padding.
-        positions = (tokens + (starts - offsets[:-1])[sequence]) * (tokens < offsets[-1])
+        positions = (tokens + (starts[:, 0] - offsets[:-1])[sequence]) * (tokens < offsets[-1])
     out = rotated(x, cos, sin, positions, interleaved)
     return x.copy_(out) if inplace else out
 
