@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from flash_ext._arguments import block_masks, calls, options
+from flash_ext._arguments.recorded import eagerly
 from flash_ext._arguments.score_mods import attend_modified
 from flash_ext._ops.attention_function import attend
 from flash_ext.errors import ArgumentError
@@ -43,9 +43,6 @@ def flex_attention(
         kernel_options: Ignored: they tune torch's kernels, and change no result.
         return_aux: An `AuxRequest` for the logsumexp, which then comes in an `AuxOutput`.
     """
-    if torch.compiler.is_compiling():  # which cannot follow the recording of a function
-        arguments = (query, key, value, score_mod, block_mask, scale, enable_gqa, return_lse)
-        return torch.compiler.disable(flex_attention)(*arguments, return_aux=return_aux)
     if return_aux is not None and (return_lse or return_aux.max_scores):
         raise ArgumentError("return_aux can ask only for lse, and not together with return_lse")
     wants_lse = return_lse or (return_aux is not None and return_aux.lse)
@@ -53,9 +50,9 @@ def flex_attention(
     problem, dtype = calls.describe((query, key, value), enable_gqa, fields)
     if problem.query.dim() != 4:
         raise ArgumentError(f"query must be (B, H, L, D), not {tuple(query.shape)}")
-    blocks = None if block_mask is None else block_masks.blocks_of(block_mask, problem)
+    blocks = None if block_mask is None else eagerly(block_masks.blocks_of)(block_mask, problem)
     if score_mod is not None and problem.query.shape[:3].numel() * problem.key.shape[2] > 0:
-        out, lse = attend_modified(problem, score_mod, blocks)
+        out, lse = eagerly(attend_modified)(problem, score_mod, blocks)
     elif blocks is not None:
         out, lse = attend(problem._replace(block_map=blocks.map, block_pool=blocks.pool))
     else:

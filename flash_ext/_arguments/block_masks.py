@@ -29,7 +29,7 @@ class _Kept(NamedTuple):
     blocks: Blocks
     demand: tuple[Any, ...]
     function: Recorded
-    lists: list[Witness]
+    tensors: list[Witness]
 
 
 _kept: weakref.WeakKeyDictionary[Any, _Kept] = weakref.WeakKeyDictionary()
@@ -58,18 +58,20 @@ def blocks_of(mask: Any, problem: Problem) -> Blocks:
             f"{tuple(query.shape[:2])}"
         )
     zeros = torch.zeros(4, dtype=torch.int64, device=query.device).unbind()
-    function = Recorded("mask_mod", mask.mask_mod, [zero.clone() for zero in zeros])
+    with torch.no_grad():
+        function = Recorded("mask_mod", mask.mask_mod, [zero.clone() for zero in zeros])
     # A mask whose lists serve all heads may still tell them apart within a block.
     spread = [query.shape[dim] if dim in function.uses else 1 for dim in range(2)]
     demand = (spread, lengths, mask.BLOCK_SIZE, query.device)
-    lists = [tensor for name in _LISTS if (tensor := getattr(mask, name)) is not None]
+    tensors = [tensor for name in _LISTS if (tensor := getattr(mask, name)) is not None]
+    tensors += function.captured()
     if (kept := _kept.get(mask)) and kept.demand == demand and function.is_like(kept.function):
-        earlier = [witness.tensor for witness in kept.lists if witness.holds()]
-        if list(map(id, earlier)) == list(map(id, lists)):
+        earlier = [witness.tensor for witness in kept.tensors if witness.holds()]
+        if list(map(id, earlier)) == list(map(id, tensors)):
             return kept.blocks
     with torch.inference_mode(False), torch.no_grad():  # so that a backward may keep them
         blocks = _work_out(mask, function, spread, query.device)
-    _kept[mask] = _Kept(blocks, demand, function, [Witness(tensor) for tensor in lists])
+    _kept[mask] = _Kept(blocks, demand, function, [Witness(tensor) for tensor in tensors])
     return blocks
 
 

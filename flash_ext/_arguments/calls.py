@@ -12,6 +12,7 @@ from torch import Tensor
 from flash_ext._arguments import accepted, block_masks, checks, nested, options
 from flash_ext._arguments.autocast import autocast_dtype, cast
 from flash_ext._arguments.broadcasting import align_leading
+from flash_ext._arguments.recorded import eagerly
 from flash_ext._ops.attention_function import attend
 from flash_ext._problem import Problem
 from flash_ext._symbolic import match
@@ -74,10 +75,7 @@ def sparse(
 ) -> tuple[Tensor, Tensor]:
     """The same under a `BlockMask`."""
     problem, dtype = describe(operands, enable_gqa, fields)
-    blocks_of: Any = block_masks.blocks_of
-    if torch.compiler.is_compiling():  # which cannot follow the recording of a function
-        blocks_of = torch.compiler.disable(blocks_of)
-    blocks = blocks_of(block_mask, problem)
+    blocks = eagerly(block_masks.blocks_of)(block_mask, problem)
     return run(problem._replace(block_map=blocks.map, block_pool=blocks.pool), dtype)
 
 

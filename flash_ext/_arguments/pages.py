@@ -9,6 +9,7 @@ from torch import Tensor
 
 from flash_ext import _torch
 from flash_ext._arguments import calls, checks
+from flash_ext._arguments.autocast import autocast_dtype
 from flash_ext._problem import Problem
 from flash_ext.errors import ArgumentError
 
@@ -47,6 +48,15 @@ def _rows_per_page(cache: Tensor) -> int | None:
         return size
     apart, rest = divmod(cache.stride(0), cache.stride(1) or 1)
     return None if rest or cache.stride(1) == 0 else apart
+
+
+def _is_readable(cache: Tensor) -> bool:
+    """Whether no later step would copy all of it, to cast it or to align it for a GPU's loads."""
+    if autocast_dtype(cache) not in (None, cache.dtype):
+        return False
+    places = (cache.storage_offset(), *cache.stride()[:3], cache.shape[3])
+    is_aligned = cache.stride(3) == 1 and all(n * cache.element_size() % 16 == 0 for n in places)
+    return is_aligned or cache.is_cpu
 
 
 def _as_rows(cache: Tensor, apart: int) -> Tensor:
@@ -91,8 +101,7 @@ class Cache:
                 )
         if table.numel() == 0 or all(0 <= int(page) < pages for page in table.aminmax()):
             return
-        is_used = torch.arange(table.shape[1], device="cpu") * size < column(ends)
-        if (is_bad := is_used & ((table < 0) | (table >= pages))).any():
+        if (is_bad := self._is_used() & ((table < 0) | (table >= pages))).any():
             sequence, entry = is_bad.nonzero()[0].tolist()
             raise ArgumentError(
                 f"sequence {sequence} names page or row {int(table[sequence, entry])} of a cache "
@@ -121,6 +130,9 @@ class Cache:
         return _run(problem, dtype)
 
     def _write(self, keys: Tensor, values: Tensor) -> None:
+        is_frozen = self._keys.is_inference() or self._values.is_inference()
+        if is_frozen and not torch.is_inference_mode_enabled():
+            raise ArgumentError("a cache that was made under inference_mode can grow only there")
         positions = column(self._ends) + torch.arange(-keys.shape[1], 0, device="cpu")
         size = self._keys.shape[1]
         pages, rows = self._table.gather(1, positions // size), positions % size
@@ -128,16 +140,29 @@ class Cache:
         self._keys.index_put_(places, keys)
         self._values.index_put_(places, values)
 
+    def _is_used(self) -> Tensor:
+        firsts = torch.arange(self._table.shape[1], device="cpu") * self._keys.shape[1]
+        return firsts < column(self._ends)
+
+    def _gathered(self) -> tuple[Tensor, Tensor, Tensor]:
+        """A dense copy of the keys and of the values that are in use, and its table."""
+        is_used, longest = self._is_used(), max(self._ends, default=0)
+        pages = self._table[is_used].to(self._keys.device)
+        keys, values = (cache[pages, :longest].contiguous() for cache in (self._keys, self._values))
+        return keys, values, is_used.flatten().cumsum(0).view_as(is_used) - 1
+
     def _describe(
         self, query: Tensor, cu_seq_q: Any, fields: calls.Fields
     ) -> tuple[Problem, torch.dtype]:
         if "dropout_p" in fields:
             raise ArgumentError("attention over a paged cache takes no dropout")
-        keys, values = self._keys, self._values
+        keys, values, table = self._keys, self._values, self._table
         apart = _rows_per_page(keys)
-        if apart is None or apart != _rows_per_page(values):
-            keys, values, apart = keys.contiguous(), values.contiguous(), keys.shape[1]
-        page_rows, lengths = self._table * apart, self._ends
+        in_place = _is_readable(keys) and _is_readable(values)
+        if not in_place or apart is None or apart != _rows_per_page(values):
+            keys, values, table = self._gathered()
+            apart = keys.shape[1]
+        page_rows, lengths = table * apart, self._ends
         if self._starts is not None:
             page_rows += column(self._starts)
             lengths = [end - start for start, end in zip(self._starts, lengths, strict=True)]

@@ -16,6 +16,16 @@ from flash_ext import _torch
 from flash_ext.errors import ArgumentError
 
 _READS = ("__bool__", "__int__", "__index__", "__float__", "item", "tolist", "numpy")
+_MOST_COPIED = 1 << 20
+
+
+def eagerly(function: Callable[..., Any]) -> Any:
+    """For a function that makes a record, which no tracer can follow."""
+    if torch.compiler.is_exporting():
+        raise ArgumentError("a BlockMask or a score_mod cannot be exported: pass a dense mask")
+    if torch.compiler.is_compiling():
+        return torch.compiler.disable(function, reason="mask_mod and score_mod run outside graphs")
+    return function
 
 
 class _Slot(NamedTuple):
@@ -24,17 +34,31 @@ class _Slot(NamedTuple):
     n: int
 
 
+class _Step(NamedTuple):
+    func: Any
+    layout: Any
+    leaves: list[Any]
+    results: list[_Slot]
+    has_gradient: bool
+    allocates: bool
+
+
 class Witness:
     """Tells later whether a tensor still has the contents that it had."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
-        self._copy = tensor.clone() if tensor.is_inference() else None  # it counts no writes
-        self._version = None if tensor.is_inference() else _torch.version(tensor)
+        # Torch counts no writes to inference tensors, and none through `.data` or numpy.
+        copies = tensor.is_inference() or (tensor.is_cpu and tensor.numel() <= _MOST_COPIED)
+        self._copy = tensor.detach().clone() if copies else None
+        self._state = None if copies else self._state_now()
+
+    def _state_now(self) -> tuple[int, int]:
+        return _torch.version(self.tensor), self.tensor.data_ptr()
 
     def holds(self) -> bool:
         if self._copy is None:
-            return _torch.version(self.tensor) == self._version
+            return self._state_now() == self._state
         return torch.equal(self._copy, self.tensor)
 
 
@@ -49,11 +73,9 @@ def _subscript(tensor: Tensor, index: Any) -> Tensor:
     return tensor[tuple(i[None] if s else i for i, s in pairs)].reshape(shape)
 
 
-def _out_of_place(name: str) -> Any:
-    """`vmap` cannot write a result that varies into a tensor that does not."""
-    if name.startswith("__i"):
-        return getattr(Tensor, f"__{name[3:]}", None)
-    return getattr(Tensor, name[:-1], None) if name[-1] == "_" and name[-2] != "_" else None
+def _writes(name: str) -> bool:
+    is_operator = name.startswith("__i") and hasattr(Tensor, f"__{name[3:]}")
+    return is_operator or name == "__setitem__" or (name[-1] == "_" and name[-2] != "_")
 
 
 class Recorded(TorchFunctionMode):
@@ -64,17 +86,26 @@ class Recorded(TorchFunctionMode):
         if not callable(function):
             raise ArgumentError(f"{name} must be a function, not {type(function).__name__}")
         self._name, self._count = name, len(examples)
-        self._steps: list[tuple[Any, ...]] = []
+        self._steps: list[_Step] = []
+        self._writes = False
         self._met = list(examples)  # which also keeps their ids from being reused
         self._slots = {id(tensor): _Slot(n) for n, tensor in enumerate(examples)}
         self._sources = [{n} for n in range(len(examples))]
-        self._captured: dict[int, Witness] = {}
-        with torch.no_grad(), self:
-            result = function(*examples)
+        self._captured: dict[int, Tensor] = {}
+        results = []
+
+        def record(dummy: Tensor) -> Tensor:
+            with self:
+                results.append(function(*examples))
+            return dummy
+
+        # Only under a transform does an `autograd.Function` reach us whole, with its backward.
+        torch.vmap(record)(torch.empty(1, device="cpu"))
+        (result,) = results
         if not isinstance(result, Tensor) or result.numel() != 1:
             raise ArgumentError(f"{name} must return a tensor of one element, not {result!r}")
         self._result = self._slot_of(result)
-        self.uses = self._sources[self._result.n]
+        self.uses = set().union(*self._sources) if self._writes else self._sources[self._result.n]
         """The positions of the arguments on which the result depends."""
 
     def _add(self, tensor: Tensor, sources: set[int]) -> _Slot:
@@ -85,11 +116,12 @@ class Recorded(TorchFunctionMode):
 
     def _slot_of(self, tensor: Tensor) -> _Slot:
         if id(tensor) not in self._slots:
-            self._captured[self._add(tensor, set()).n] = Witness(tensor)
+            self._captured[self._add(tensor, set()).n] = tensor
         return self._slots[id(tensor)]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         leaves, layout = _torch.tree_flatten((args, kwargs or {}))
+        given = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         leaves = [self._slot_of(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         sources = set().union(*(self._sources[s.n] for s in leaves if isinstance(s, _Slot)))
         name = func.__name__
@@ -100,30 +132,37 @@ class Recorded(TorchFunctionMode):
             )
         func = _subscript if name == "__getitem__" else func
         result = func(*args, **(kwargs or {}))
-        if tensors := [leaf for leaf in _torch.tree_leaves(result) if isinstance(leaf, Tensor)]:
+        tensors = [leaf for leaf in _torch.tree_leaves(result) if isinstance(leaf, Tensor)]
+        self._writes |= _writes(name)
+        if tensors or _writes(name):
+            is_new = not any(_torch.shares_memory(a, b) for a in tensors for b in given)
             slots = [self._add(tensor, sources) for tensor in tensors]
-            self._steps.append((_out_of_place(name) or func, layout, leaves, slots))
+            self._steps.append(_Step(func, layout, leaves, slots, torch.is_grad_enabled(), is_new))
         return result
 
     def is_like(self, earlier: "Recorded") -> bool:
-        """Whether the two give the same results."""
-        pairs = zip(self._captured.values(), earlier._captured.values(), strict=False)
-        return (self._steps, self._result) == (earlier._steps, earlier._result) and all(
-            now.tensor is then.tensor and then.holds() for now, then in pairs
-        )
+        """Whether the two give the same results for the same `captured` tensors."""
+        try:
+            return (self._steps, self._result) == (earlier._steps, earlier._result)
+        except ValueError:  # arrays of numpy were compared
+            return False
 
     def captured(self) -> list[Tensor]:
         """The tensors that the function uses besides its arguments."""
-        return [witness.tensor for witness in self._captured.values()]
+        return list(self._captured.values())
 
     def _replay(self, captured: Sequence[Tensor], *arguments: Tensor) -> Tensor:
         values = dict(enumerate(arguments)) | dict(zip(self._captured, captured, strict=True))
-        for func, layout, leaves, slots in self._steps:
+        # `vmap` cannot write what varies into a tensor that does not. So if need be, all vary.
+        false = sum(arguments[-4:], arguments[-1]) < 0 if self._writes else None
+        for func, layout, leaves, slots, has_gradient, allocates in self._steps:
             given = [values[leaf.n] if isinstance(leaf, _Slot) else leaf for leaf in leaves]
             args, kwargs = _torch.tree_unflatten(given, layout)
-            results = (
-                r for r in _torch.tree_leaves(func(*args, **kwargs)) if isinstance(r, Tensor)
-            )
+            with torch.set_grad_enabled(has_gradient and torch.is_grad_enabled()):
+                returned = func(*args, **kwargs)
+            results = [r for r in _torch.tree_leaves(returned) if isinstance(r, Tensor)]
+            if false is not None and allocates:
+                results = [result + false for result in results]
             values.update(zip((slot.n for slot in slots), results, strict=True))
         return values[self._result.n].reshape(())
 

@@ -31,6 +31,7 @@ def _fields(
     )
 
 
+@torch.autocast("cpu", enabled=False)  # which does not apply to these operators
 def _attend(query: Tensor, key: Tensor, value: Tensor, *rest: Any, **given: Any) -> tuple[Any, Any]:
     if not switch.is_on():
         raise NotImplementedError(
@@ -70,6 +71,7 @@ def _forward_into(out: Tensor, *args: Any, **given: Any) -> Tensor:
     return lse
 
 
+@torch.autocast("cpu", enabled=False)
 def _backward(*args: Any, **given: Any) -> tuple[Tensor, ...]:
     """It needs no switch: the forward has run, and its block may have ended since."""
     out_grad, query, key, value = (tensor.transpose(0, 1) for tensor in args[:4])

@@ -50,6 +50,11 @@ def _overloaded(function: Callable[Parameters, Result]) -> _Overloads[Parameters
 
 def _keywords(scale: Any, causal: Any, window: Any, softcap: Any, slopes: Any, lse: Any) -> Any:
     """Ours, for flash-attn's."""
+    if softcap is None or not isinstance(window, tuple | list) or None in window:
+        raise ArgumentError(
+            "softcap must be a number, and window_size two integers, not "
+            f"{softcap!r} and {window!r}. 0.0 and (-1, -1) turn them off"
+        )
     return {
         "scale": scale,
         "is_causal": causal,
@@ -326,7 +331,7 @@ def flash_attn_with_kvcache(
     if rotary_cos is not None or rotary_sin is not None:
         if k is None or rotary_cos is None or rotary_sin is None:
             raise ArgumentError("rotary_cos and rotary_sin go together, and with k and v")
-        moves = causal or tuple(window_size) != (-1, -1)
+        moves = causal or list(window_size or ()) != [-1, -1]
         first, steps = pages.column(filled), torch.arange(max(length, added), device="cpu")
         of_q, of_k = first + steps[:length] * moves, first + steps[:added]
         q = rotated(q, rotary_cos, rotary_sin, of_q, rotary_interleaved)

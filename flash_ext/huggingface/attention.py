@@ -46,10 +46,14 @@ def attend(
         if others.get(name) is not None and others[name] is not False:
             raise ArgumentError(f'attn_implementation="{NAME}" cannot honour {name}: use "eager"')
 
-    # In continuous batching, the offsets and the model's own window say all.
+    if (probe := others.get(batching.PROBE)) is not None:
+        probe.attended(key, value, (attention_mask, position_bias), sliding_window)
+    # In continuous batching a mask says all, if there is one.
     is_batching = "read_index" in others
-    if attention_mask is not None and not is_batching:
-        rule = _rule_of(attention_mask, key.shape[2])
+    if attention_mask is not None and others.get("block_table") is None:
+        rule = _rule_of(attention_mask, key.shape[2], is_batching)
+        if is_batching:
+            cu_seq_lens_q = cu_seq_lens_k = None
     else:
         causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
         window = None if sliding_window is None else (sliding_window - 1, sliding_window - 1)
@@ -129,11 +133,11 @@ def _with_selection(
     return _narrowed(masks, (keep if keep.dim() == 4 else keep[:, None])[..., :keys])
 
 
-def _rule_of(mask: Tensor, keys: int) -> Rule:
+def _rule_of(mask: Tensor, keys: int, is_batching: bool) -> Rule:
     if not _torch.is_recording_graph() and isinstance(mask, LazyMask) and (rule := mask.rule()):
         return rule
     mask = mask.narrow(-1, 0, min(keys, mask.shape[-1]))  # of a lazy mask, a view of its values
-    if _torch.is_recording_graph() and mask.is_floating_point():
+    if (is_batching or _torch.is_recording_graph()) and mask.is_floating_point():
         # Only -inf lets tiles be skipped. In a row that keeps a score, it weighs as `lowest` does.
         lowest = torch.finfo(mask.dtype).min
         beside_kept = mask.amax(-1, keepdim=True) > lowest / 2

@@ -10,7 +10,7 @@ from test_properties import DTYPES, LENGTHS, WIDTHS
 from test_varlen import offsets
 
 from bench.measure import peak_mib
-from flash_ext import _C, flash_attn, reference
+from flash_ext import _C, flash_attn, reference, vulkan
 from flash_ext.errors import ArgumentError
 from flash_ext.flash_attn import flash_attn_with_kvcache as with_kvcache
 
@@ -222,6 +222,42 @@ def test_pages_are_read_where_they_lie():
     assert peak_mib(step) < 4
 
 
+@pytest.mark.parametrize("case", ["transposed", "unlike", "narrow", "autocast"])
+def test_a_cache_that_needs_a_copy_gets_one_of_its_used_pages_alone(device, case):
+    width, dtype = (7, torch.float16) if case == "narrow" else (32, torch.float32)
+    k_cache, v_cache = torch.zeros(2, 8192, 16, 2, width, dtype=dtype, device=device)
+    if case == "transposed":
+        k_cache, v_cache = (
+            c.view(-1, 2, width, 16).permute(0, 3, 1, 2) for c in (k_cache, v_cache)
+        )
+    if case == "unlike":
+        v_cache = v_cache.view(-1, 2, 16, width).transpose(1, 2)
+    (q, k, v), outs = torch.randn(3, 2, 20, 2, width).to(dtype).to(device), []
+    given = {"cache_seqlens": 0, "block_table": torch.tensor([[8000, 3, -1], [5, 4, -1]])}
+
+    def step():
+        outs.append(with_kvcache(q, k_cache, v_cache, k, v, **given))
+
+    with torch.autocast(device.type, torch.bfloat16, enabled=case == "autocast"):
+        step()
+        torch.testing.assert_close(outs[0].cpu(), flash_attn.flash_attn_func(q, k, v).cpu())
+        if device.type == "cpu":
+            assert peak_mib(step) < 2
+        else:
+            vulkan.reset_peak_memory_stats()
+            step()
+            assert vulkan.max_memory_allocated() - vulkan.memory_allocated() < 2 << 20
+
+
+def test_a_cache_from_inference_mode_is_not_half_written():
+    with torch.inference_mode():
+        cache = torch.zeros(1, 4, 1, 8)
+    new = torch.ones(1, 1, 1, 8)
+    with pytest.raises(ArgumentError, match="inference_mode"):
+        with_kvcache(new, cache, cache, new, new, cache_seqlens=0)
+    assert not cache.any()
+
+
 TABLE = torch.tensor([[0, 1], [2, 3]])
 BAD = {
     "has room for 8": {"cache_seqlens": torch.tensor([1, 8])},
@@ -237,6 +273,7 @@ BAD = {
     "v must be a": {"v": None},
     "cos and sin have 4 rows": {"rotary_cos": torch.ones(4, 2), "rotary_sin": torch.ones(4, 2)},
     "go together": {"rotary_cos": torch.ones(9, 2)},
+    "window_size two integers": {"window_size": 4},
     "heads": {"q": torch.zeros(2, 1, 3, 8)},
     "dtype": {"q": torch.zeros(2, 1, 2, 8, dtype=torch.float64)},
     "alibi_slopes": {"alibi_slopes": torch.ones(5)},

@@ -4,6 +4,7 @@ import functools
 import inspect
 import sys
 
+import numpy
 import pytest
 import torch
 from hypothesis import given
@@ -120,7 +121,8 @@ def test_a_mask_is_worked_out_again_only_if_what_it_reads_has_changed(monkeypatc
 
         mask = flex.create_block_mask(mod, 1, 1, 100, 100, "cpu")
         changes = [lambda: None, lambda: None, lambda: shift.add_(1), lambda: state.update(step=3)]
-        for change, expected in zip(changes, [1, 1, 2, 3], strict=True):
+        changes.append(lambda: shift.data.add_(1))
+        for change, expected in zip(changes, [1, 1, 2, 3, 4], strict=True):
             change()
             exact = reference.attention(q, k, v, flex.create_mask(mod, 1, 1, 100, 100, "cpu"))
             torch.testing.assert_close(flex_attention(q, k, v, block_mask=mask), exact)
@@ -169,6 +171,75 @@ def test_a_score_mod_gives_gradients_to_what_it_captures(device, name, dtype):
         slopes=random(2, dtype=wide),
         return_lse=True,
     )
+
+
+class _Rounded(torch.autograd.Function):
+    generate_vmap_rule = True
+    forward = staticmethod(lambda x: x.round())
+    setup_context = staticmethod(lambda *_: None)
+    backward = staticmethod(lambda _, grad: grad)
+
+
+def _without_gradient(score, weight, q, k):
+    with torch.no_grad():
+        gate = score.sigmoid()
+    return score * gate * weight
+
+
+def _written(score, weight, q, k):
+    terms = torch.stack([score, score * weight, score * (q - k) / 100])
+    terms[0] = 0
+    terms[1:].mul_(0.5)
+    total = score.new_zeros(()) + terms[0]
+    total += terms.sum(0)
+    return total
+
+
+UNUSUAL = {
+    "a function of autograd": lambda score, weight, q, k: _Rounded.apply(score) * weight,
+    "no_grad": _without_gradient,
+    "writes": _written,
+    "undefined where hidden": lambda s, w, q, k: s / (q - k + 1.0).sqrt() - w * (q - k + 1.0).log(),
+}
+
+
+@pytest.mark.parametrize("name", UNUSUAL)
+def test_unusual_score_mods(name):
+    *inputs, weight = leaves = (*operands((1, 2), 150, 150, 8, dtype=torch.float64), random())
+    mask, keep = masks("causal", "cpu", (1, 2, 150, 150))
+    ours = flex_attention(*inputs, lambda s, b, h, q, k: UNUSUAL[name](s, weight, q, k), mask, 1.0)
+    q, k = torch.arange(150)[:, None], torch.arange(150)
+    scores = UNUSUAL[name](inputs[0] @ inputs[1].mT, weight, q, k.minimum(q))
+    exact = scores.masked_fill(~keep, -torch.inf).softmax(-1) @ inputs[2]
+    torch.testing.assert_close(*[(o, *torch.autograd.grad(o.sum(), leaves)) for o in (ours, exact)])
+
+
+def test_a_mask_mod_may_write_and_use_numpy():
+    def mod(b, h, q, k):
+        document = torch.tensor(numpy.arange(150) // 50)
+        apart = torch.stack([document[q] - document[k], q - k])
+        apart[1] = 0
+        return apart.abs().max() == 0
+
+    (q, k, v), index = operands((1, 1), 150, 150, 8), torch.arange(150) // 50
+    mask = flex.create_block_mask(mod, 1, 1, 150, 150, "cpu")
+    for _ in range(2):
+        exact = reference.attention(q, k, v, index[:, None] == index)
+        torch.testing.assert_close(flex_attention(q, k, v, block_mask=mask), exact)
+
+
+def test_only_a_plain_call_can_be_exported():
+    class Model(torch.nn.Module):
+        score_mod = None
+
+        def forward(self, x):
+            return flex_attention(x, x, x, self.score_mod)
+
+    model, x = Model(), torch.randn(1, 1, 9, 8)
+    torch.testing.assert_close(torch.export.export(model, (x,)).module()(x), model(x))
+    model.score_mod = lambda score, *_: score
+    with pytest.raises(ValueError, match="cannot be exported"):
+        torch.export.export(model, (x,))
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")

@@ -14,7 +14,7 @@ OF_Q, OF_K = (torch.tensor(cuts, dtype=torch.int32) for cuts in ([0, 3, 3, 40], 
 def test_results_and_gradients(window):
     q, k, v = random(40, 4, 8), random(60, 2, 8), random(60, 2, 8)
     options = {"scale": 0.3, "enable_gqa": True}
-    with flash_ext.override_sdpa():
+    with flash_ext.override_sdpa(), torch.autocast("cpu"):  # which it does not follow
         out = varlen.varlen_attn(q, k, v, OF_Q, OF_K, 37, 48, window_size=window, **options)
     window = [None if side < 0 else side for side in window]
     exact = varlen_definition(q, k, v, OF_Q, OF_K, window=window, align="bottom_right", **options)
