@@ -62,12 +62,19 @@ class Witness:
         return torch.equal(self._copy, self.tensor)
 
 
-def _subscript(tensor: Tensor, index: Any) -> Tensor:
-    """`tensor[index]`, without reading the indices that are single numbers, as torch would."""
-    items = index if isinstance(index, tuple) else (index,)
-    single = [isinstance(i, Tensor) and i.dim() == 0 and i.dtype != torch.bool for i in items]
+def _is_number(item: Any) -> bool:
+    return isinstance(item, Tensor) and item.dim() == 0 and item.dtype != torch.bool
+
+
+def _is_single(index: tuple[Any, ...]) -> bool:
+    return all(type(item) is int or _is_number(item) for item in index)
+
+
+def _subscript(tensor: Tensor, items: tuple[Any, ...]) -> Tensor:
+    """`tensor[items]`, without reading the indices that are single numbers, as torch would."""
+    single = [*map(_is_number, items)]
     if any(isinstance(i, Tensor) and i.dim() > 0 for i in items) or not any(single):
-        return tensor[index]
+        return tensor[items]
     pairs = list(zip(items, single, strict=True))
     shape = torch.empty(tensor.shape, device="meta")[tuple(0 if s else i for i, s in pairs)].shape
     return tensor[tuple(i[None] if s else i for i, s in pairs)].reshape(shape)
@@ -92,6 +99,7 @@ class Recorded(TorchFunctionMode):
         self._slots = {id(tensor): _Slot(n) for n, tensor in enumerate(examples)}
         self._sources = [{n} for n in range(len(examples))]
         self._captured: dict[int, Tensor] = {}
+        self._origins: dict[int, tuple[Tensor, tuple[Any, ...]]] = {}
         results = []
 
         def record(dummy: Tensor) -> Tensor:
@@ -105,6 +113,8 @@ class Recorded(TorchFunctionMode):
         if not isinstance(result, Tensor) or result.numel() != 1:
             raise ArgumentError(f"{name} must return a tensor of one element, not {result!r}")
         self._result = self._slot_of(result)
+        if not self._writes:
+            self._drop_unused_steps()
         self.uses = set().union(*self._sources) if self._writes else self._sources[self._result.n]
         """The positions of the arguments on which the result depends."""
 
@@ -119,7 +129,25 @@ class Recorded(TorchFunctionMode):
             self._captured[self._add(tensor, set()).n] = tensor
         return self._slots[id(tensor)]
 
+    def _joined(self, tensor: Tensor, index: Any) -> tuple[Tensor, tuple[Any, ...]]:
+        """`table[i][j]` as `table[i, j]`, which does not gather a whole row for each score."""
+        index = index if isinstance(index, tuple) else (index,)
+        if id(tensor) in self._origins and _is_single(index) and not self._writes:
+            table, earlier = self._origins[id(tensor)]
+            return table, earlier + index
+        return tensor, index
+
+    def _drop_unused_steps(self) -> None:
+        needed, kept = {self._result}, []
+        for step in reversed(self._steps):
+            if needed.intersection(step.results):
+                needed.update(leaf for leaf in step.leaves if isinstance(leaf, _Slot))
+                kept.append(step)
+        self._steps = kept[::-1]
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.__name__ == "__getitem__":
+            args = self._joined(*args)
         leaves, layout = _torch.tree_flatten((args, kwargs or {}))
         given = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         leaves = [self._slot_of(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
@@ -132,6 +160,8 @@ class Recorded(TorchFunctionMode):
             )
         func = _subscript if name == "__getitem__" else func
         result = func(*args, **(kwargs or {}))
+        if func is _subscript and _is_single(args[1]):
+            self._origins[id(result)] = args
         tensors = [leaf for leaf in _torch.tree_leaves(result) if isinstance(leaf, Tensor)]
         self._writes |= _writes(name)
         if tensors or _writes(name):

@@ -228,6 +228,15 @@ def test_a_mask_mod_may_write_and_use_numpy():
         torch.testing.assert_close(flex_attention(q, k, v, block_mask=mask), exact)
 
 
+def test_chained_indices_gather_no_rows():
+    table, (q, k, v) = torch.rand(1, 2048, 2048) < 0.5, operands((1, 1), 2048, 2048, 8)
+    mask = flex.create_block_mask(lambda b, h, q, k: table[b, q, k], 1, 1, 2048, 2048, "cpu")
+    expected, outs = flex_attention(q, k, v, block_mask=mask), []
+    mask.mask_mod = lambda b, h, q, k: table[b][q][k]
+    assert peak_mib(lambda: outs.append(flex_attention(q, k, v, block_mask=mask))) < 48
+    assert torch.equal(outs[0], expected)
+
+
 def test_only_a_plain_call_can_be_exported():
     class Model(torch.nn.Module):
         score_mod = None

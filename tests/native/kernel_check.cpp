@@ -145,7 +145,7 @@ void check_attention(DType dtype) {
     make_sparse(mask, map, pool);
     p.block_map =
         Operand({reinterpret_cast<char*>(map.data()), DType::kInt64, 1, Index(map.size()), 0, 1});
-    p.masks[0] = Operand({pool.data(), DType::kBool, 4 * kMaskBlock, kMaskBlock, kMaskBlock, 1});
+    p.masks[0] = Operand({pool.data(), DType::kKeep, 4 * kMaskBlock, kMaskBlock, kMaskBlock, 1});
   }
   Stored mean_weights(wide, heads / group, queries, keys);
   if (!packed && !p.block_map && sometimes()) p.weights = mean_weights.operand(heads);

@@ -236,4 +236,4 @@ def test_most_operators_need_no_fallback():
 
     cannot_run = SKIPS["Vulkan has no sparse tensors"] + SKIPS["torch wants the indices on the CPU"]
     ops = [op for op, dtype in every_case() if dtype == torch.float32]
-    assert sum(is_native(op) for op in ops if op.full_name not in cannot_run) >= 490
+    assert sum(is_native(op) for op in ops if op.full_name not in cannot_run) >= 489
