@@ -77,6 +77,7 @@ INTEGER_OPERATORS = [
     *(torch.floor_divide, torch.bitwise_left_shift, torch.bitwise_right_shift, torch.pow),
     lambda a, b: torch.div(a, b, rounding_mode="trunc"),
     lambda a, b: ~a >> 2,
+    lambda a, b: a.sign(),
 ]
 
 

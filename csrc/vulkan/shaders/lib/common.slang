@@ -117,7 +117,12 @@ real load(uint64_t base, int64_t index, int type) {
   if (type == kFloat32) return real(*(float*)at);
   if (type == kFloat16 || type == kBFloat16) return real(decodePair(*(uint16_t*)at, type).x);
   if (type == kInt64) return real(*(int64_t*)at);
+#ifdef INT64
+  // Mesa 22 miscompiles the comparison of a constant with an int that was widened directly.
+  if (type == kInt32) return real(*(uint*)at ^ 1u << 31) - (real(1) << 31);
+#else
   if (type == kInt32) return real(*(int*)at);
+#endif
   if (type == kInt16) return real(*(int16_t*)at);
   if (type == kInt8) return real(*(int8_t*)at);
   return real(uint(*(uint8_t*)at));
