@@ -22,7 +22,10 @@ test: build $(VENV)/requirements-dev.done
 	$(PYTEST) --part quick $(ARGS)
 
 test-long: build $(VENV)/requirements-dev.done ## all that `make test` leaves out
-	$(PYTEST) --part long -n 2 --dist loadfile $(ARGS)
+	@# A software driver keeps gigabytes for its shaders until the process ends. 5 means no tests.
+	for third in 0 1 2; do \
+	  $(PYTEST) --part long --third $$third -n 2 --dist loadfile $(ARGS) || [ $$? = 5 ] || exit 1; \
+	done
 
 test-download: build $(VENV)/requirements-dev.done
 	$(PYTEST) -m download
@@ -34,7 +37,7 @@ test-native:
 test-install: build $(VENV)/requirements-dev.done
 	$(BIN)/python tools/check_install.py $(ARGS)
 
-gpu-compile: build ## ARGS names chips, --quick, or --only TEXT
+gpu-compile: build ## ARGS names chips, --quick, or --only PATTERN
 	$(BIN)/python -m tools.gpu_compile $(ARGS)
 
 gpu-report:

@@ -15,6 +15,7 @@ EXAMPLES = os.environ.get("FLASH_EXT_EXAMPLES")
 def pytest_addoption(parser):
     choices = ["quick", "long", "all"]
     parser.addoption("--part", choices=choices, default="all", help="see support/sampling.py")
+    parser.addoption("--third", type=int, choices=range(3), help="only every third file")
 
 
 def pytest_configure(config):
@@ -39,8 +40,11 @@ def pytest_collection_modifyitems(config, items):
         "long": lambda item: item not in sample or is_worth_repeating(item),
         "all": lambda item: True,
     }[config.option.part]
-    config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
-    items[:] = filter(wanted, items)
+    files, third = sorted({item.path for item in items}), config.option.third
+    files = set(files if third is None else files[third::3])
+    kept = dict.fromkeys(item for item in items if item.path in files and wanted(item))
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = kept
 
 
 def pytest_runtest_setup(item):
