@@ -2,6 +2,7 @@
 
 import copy
 import datetime
+import functools
 import os
 import sys
 
@@ -170,7 +171,8 @@ def models():
             .sum()
         )
 
-    for wrap in (nn.parallel.DistributedDataParallel, fully_shard):
+    on_cpus = dist.init_device_mesh("cpu", (dist.get_world_size(),))  # the default is Vulkan here
+    for wrap in (nn.parallel.DistributedDataParallel, functools.partial(fully_shard, mesh=on_cpus)):
         ours, theirs = layers()
         _same_gradients(wrap(ours), theirs, by_sample, whole)
         ours, theirs = layers()
