@@ -23,8 +23,8 @@ test: build $(VENV)/requirements-dev.done
 
 test-long: build $(VENV)/requirements-dev.done ## all that `make test` leaves out
 	@# A software driver keeps gigabytes for its shaders until the process ends. 5 means no tests.
-	for third in 0 1 2; do \
-	  $(PYTEST) --part long --third $$third -n 2 --dist loadfile $(ARGS) || [ $$? = 5 ] || exit 1; \
+	for round in '0 --dist loadfile' '1 --dist loadfile' '2 --dist loadfile' '3 --dist load'; do \
+	  $(PYTEST) --part long -n 2 --round $$round $(ARGS) || [ $$? = 5 ] || exit 1; \
 	done
 
 test-download: build $(VENV)/requirements-dev.done

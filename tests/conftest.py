@@ -15,7 +15,7 @@ EXAMPLES = os.environ.get("FLASH_EXT_EXAMPLES")
 def pytest_addoption(parser):
     choices = ["quick", "long", "all"]
     parser.addoption("--part", choices=choices, default="all", help="see support/sampling.py")
-    parser.addoption("--third", type=int, choices=range(3), help="only every third file")
+    parser.addoption("--round", type=int, choices=range(4), help="only some of the files")
 
 
 def pytest_configure(config):
@@ -40,8 +40,10 @@ def pytest_collection_modifyitems(config, items):
         "long": lambda item: item not in sample or is_worth_repeating(item),
         "all": lambda item: True,
     }[config.option.part]
-    files, third = sorted({item.path for item in items}), config.option.third
-    files = set(files if third is None else files[third::3])
+    # The file that impersonates GPUs compiles the most shaders, and gets the last round to itself.
+    paths = enumerate(sorted({item.path for item in items}))
+    rounds = {path: 3 if path.name == "test_gpus.py" else n % 3 for n, path in paths}
+    files = {path for path in rounds if config.option.round in (None, rounds[path])}
     kept = dict.fromkeys(item for item in items if item.path in files and wanted(item))
     config.hook.pytest_deselected(items=[item for item in items if item not in kept])
     items[:] = kept
