@@ -23,6 +23,8 @@ HEADERS = ROOT / "build/include"
 GENERATED = Path("flash_ext/vulkan/generated")
 # No -march: each file of csrc/cpu/simd names its own target.
 FLAGS = ["-std=c++20", "-g0", "-fvisibility=hidden"]
+# The kernels spell out their vectors. Those that the compiler adds only stall loads after stores.
+KERNEL_FLAGS = ["-O3", "-ffp-contract=fast", "-fno-tree-vectorize"]
 VULKAN_FLAGS = [*FLAGS, "-O2"]
 WARNINGS = ["-Wall", "-Wextra", "-Wno-psabi", *["-Werror"] * ("FLASH_EXT_WERROR" in os.environ)]
 
@@ -51,7 +53,7 @@ def extension(name: str, device: str, flags: list[str], libraries: list[str]) ->
 CPU = extension(
     "flash_ext._C",
     "cpu",
-    [*FLAGS, "-O3", "-ffp-contract=fast", f"-DTORCH_TARGET_VERSION={STABLE_ABI}"],
+    [*FLAGS, *KERNEL_FLAGS, f"-DTORCH_TARGET_VERSION={STABLE_ABI}"],
     ["torch_cpu", "dl"],
 )
 VULKAN = extension(

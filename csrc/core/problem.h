@@ -62,21 +62,17 @@ struct Pages {
 
   explicit operator bool() const { return size > 0; }
 
-  // The rows of as many of these keys as follow each other in memory.
-  Range run(Range keys) const {
-    Index page = keys.begin / size;
-    Range rows{first_rows[page] + keys.begin % size, first_rows[page] + size};
-    while (rows.size() < keys.size() && first_rows[++page] == rows.end) rows.end += size;
-    return rows.piece(rows.begin, keys.size());
-  }
-
-  // Calls `body(rows, how many keys come before them)`.
+  // Calls `body(rows, how many keys come before them)` for the keys that follow each other in
+  // memory.
   template <class Body>
-  void for_each_run(Range keys, Body body) const {
-    for (Index j = keys.begin; j < keys.end;) {
-      const Range rows = run({j, keys.end});
-      body(rows, j - keys.begin);
-      j += rows.size();
+  [[gnu::always_inline]] void for_each_run(Range keys, Body body) const {
+    const Index* first = first_rows.data() + keys.begin / size;
+    for (Index done = 0, skipped = keys.begin % size; done < keys.size(); skipped = 0) {
+      Range rows{*first + skipped, *first + size};
+      while (done + rows.size() < keys.size() && *++first == rows.end) rows.end += size;
+      rows = rows.piece(rows.begin, keys.size() - done);
+      body(rows, done);
+      done += rows.size();
     }
   }
 };

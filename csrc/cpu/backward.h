@@ -219,7 +219,7 @@ class Backward : public Worker<Products> {
       max_[i] = state.row<T>(i)[kStateMax * state.col_stride];
       inverse_sum_[i] = state.row<T>(i)[kStateSum * state.col_stride];
     }
-    for (Index i = out.rows; i % kLanes<T> != 0; ++i) max_[i] = inverse_sum_[i] = delta_[i] = 0;
+    for (Index i = out.rows; i % kLanes<T> != 0; ++i) max_[i] = inverse_sum_[i] = 0;
     invert_sums<T>(inverse_sum_.data(), out.rows, 1);
   }
 

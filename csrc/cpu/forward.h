@@ -145,7 +145,7 @@ class Forward : public Worker<Products> {
 
   // What the end of a task writes, and what the start of the likely next one reads.
   void prefetch_beyond(const Task& task, Index next_index) {
-    if (next_index < schedule_.Schedule::tasks()) {
+    if (next_index < schedule_.tasks()) {
       const Task next = schedule_.task(next_index);
       this->prefetch_keys(next, next.keys.begin);
       this->prefetch(problem_.query, next, next.queries);
@@ -229,9 +229,10 @@ class BundledForward {
 // Returns whether the result is finite.
 template <class Products, class T = typename Products::T>
 bool forward(const Problem& problem, const Threads& threads, bool guarded) {
-  ForwardSchedule schedule(problem, threads, kKeysPerBlock);
+  const bool streams = problem.longest(false) < kCell;  // reads each value once
+  ForwardSchedule schedule(problem, threads, streams ? kMostKeysPerBlock : kKeysPerBlock);
   counters().bundled_calls += schedule.bundle().heads > 1;
-  const RunningBuffer<T> splits(schedule.splits() > 1 ? schedule.Schedule::tasks() : 0, problem,
+  const RunningBuffer<T> splits(schedule.splits() > 1 ? schedule.tasks() : 0, problem,
                                 schedule.block());
   return run_tasks<BundledForward<Products>>(schedule, threads, problem, schedule, splits, guarded);
 }

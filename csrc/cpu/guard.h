@@ -41,7 +41,7 @@ class Guard {
     // The second mask may have added NaN to what the first one hides.
     if (problem.masks[1] && !tile.masked[0].empty())
       add_mask<T>(problem, 0, task.head, tile.queries, tile.keys, scores_);
-    for_each_vector([&](Index j, Index i) {
+    for_each_of_tile([&](Index j, Index i) {
       const Vec<T> first = load(scores_[j] + i);
       store(scores[j] + i, first == -kInfinity<T> ? first : load(scores[j] + i));
       store(scores_[j] + i, load(scores[j] + i));
@@ -50,14 +50,26 @@ class Guard {
 
   void zero_hidden(Rows<T> tile) const {
     if (!is_active_) return;
-    for_each_vector([&](Index j, Index i) {
+    for_each_of_tile([&](Index j, Index i) {
       store(tile[j] + i, load(scores_[j] + i) == -kInfinity<T> ? Vec<T>{} : load(tile[j] + i));
     });
   }
 
   // What to multiply the tile by, in place of `staged`, which holds the rows of `source`.
-  Staged finite_part(Staged staged, const Matrix& source) {
-    if (!is_active_) return staged;
+  FLASH_INLINE Staged finite_part(Staged staged, const Matrix& source) {
+    return is_active_ ? stage_finite(source) : staged;
+  }
+
+  // Adds the terms of `weights` times `source` that `finite_part` left out, unless they are hidden.
+  // The rows of `source` go with the tile's keys and those of `sums` with its queries, or with
+  // `by_key` the other way round.
+  FLASH_INLINE void add_rest(Rows<T> weights, const Matrix& source, Rows<T> sums,
+                             bool by_key) const {
+    if (is_active_) add_others(weights, source, sums, by_key);
+  }
+
+ private:
+  [[gnu::cold]] Staged stage_finite(const Matrix source) {
     Matrix copy = copy_.matrix(source.rows, source.cols);
     copy.dtype = source.dtype;
     with_number_type<T>(source.dtype, [&]<class Stored>() {
@@ -72,11 +84,8 @@ class Guard {
     return {finite_, {0, source.rows}};
   }
 
-  // Adds the terms of `weights` times `source` that `finite_part` left out, unless they are hidden.
-  // The rows of `source` go with the tile's keys and those of `sums` with its queries, or with
-  // `by_key` the other way round.
-  void add_rest(Rows<T> weights, const Matrix& source, Rows<T> sums, bool by_key) const {
-    if (!is_active_) return;
+  [[gnu::cold]] void add_others(Rows<T> weights, const Matrix source, Rows<T> sums,
+                                bool by_key) const {
     const Index targets = (by_key ? tile_.keys : tile_.queries).size();
     with_number_type<T>(source.dtype, [&]<class Stored>() {
       for (Index row = 0; row < source.rows; ++row) {
@@ -94,7 +103,6 @@ class Guard {
     });
   }
 
- private:
   static Index widest(const Problem& problem) {
     return std::max(problem.key_width(), problem.value_width());
   }
@@ -105,7 +113,7 @@ class Guard {
   }
 
   template <class Body>
-  void for_each_vector(Body body) const {
+  void for_each_of_tile(Body body) const {
     for (Index j = 0; j < tile_.keys.size(); ++j) {
       for (Index i = 0; i < tile_.queries.size(); i += kLanes<T>) body(j, i);
     }

@@ -21,10 +21,10 @@ class KeyRows {
 
   // The rows of these keys. Only those that lie in several places of a paged cache are copied.
   const Matrix& open(Range keys) {
-    const Range rows = pages_ ? pages_.run(keys) : keys;
-    if (rows.size() == keys.size()) return opened_ = all_.block(rows);
+    if (!pages_) return opened_ = all_.block(keys);
     opened_ = {joined_.data(), all_.dtype, keys.size(), all_.cols, all_.cols, 1};
     pages_.for_each_run(keys, [&](Range run, Index before) {
+      if (run.size() == keys.size()) return void(opened_ = all_.block(run));
       for (Index i = run.begin; i < run.end; ++i) join(i, before++);
     });
     return opened_;

@@ -16,8 +16,8 @@ template <class T>
 void add_mask(const Matrix& mask, Rows<T> scores) {
   with_mask_type<T>(mask.dtype, [mask, scores]<class Stored>() {
     if (mask.row_stride != 0 && mask.rows > 1) {
-      return for_each_column<T, Stored>(
-          mask, [scores](Index j, Index i, Vec<T> bias) { add_bias(scores[j] + i, bias); });
+      return for_each_column<T, Stored>(mask, scores,
+                                        [](T* at, Vec<T> bias, Index) { add_bias(at, bias); });
     }
     for (Index first = 0; first < mask.cols; first += kLanes<T>) {
       const Index count = std::min<Index>(kLanes<T>, mask.cols - first);
@@ -56,21 +56,18 @@ void add_mask(const Problem& problem, int m, Index head, Range queries, Range ke
 template <class T>
 void apply_band(const Band& band, const Tile& tile, Rows<T> scores) {
   for (Index i = tile.queries.begin; i < tile.queries.end; i += kLanes<T>) {
-    const auto hide = [&](Range keys) {
-      for (Index j = keys.begin; j < keys.end; ++j) {
-        // The positions that see key j, from the first lane's, clamped to be exact in T.
-        const Index key = j - band.position(i);
-        const T first = std::clamp<Index>(key - band.right, -1, kLanes<T>);
-        const T last = std::clamp<Index>(key + band.left, -1, kLanes<T>);
-        const Vec<T> lane = iota<T, kLanes<T>>() * T(band.step);
+    const Vec<T> lane = iota<T, kLanes<T>>() * T(band.step);
+    // Key j is hidden from the lanes where `side * (j - edge - lane)` is positive.
+    const auto hide = [&](Range keys, Index edge, T side) {
+      Vec<T> beyond = side * (T(keys.begin - edge) - lane);
+      for (Index j = keys.begin; j < keys.end; ++j, beyond += side) {
         T* at = scores[j - tile.keys.begin] + (i - tile.queries.begin);
-        const Vec<T> from_first = lane >= first ? load(at) : splat(-kInfinity<T>);
-        store(at, lane <= last ? from_first : splat(-kInfinity<T>));
+        store(at, beyond > 0 ? splat(-kInfinity<T>) : load(at));
       }
     };
     const Range inside = band.seen_by_all(tile.queries.piece(i, kLanes<T>));
-    hide(tile.keys.clipped({tile.keys.begin, inside.begin}));
-    hide(tile.keys.clipped({inside.end, tile.keys.end}));
+    hide(tile.keys.clipped({tile.keys.begin, inside.begin}), band.position(i) - band.left, -1);
+    hide(tile.keys.clipped({inside.end, tile.keys.end}), band.position(i) + band.right, 1);
   }
 }
 

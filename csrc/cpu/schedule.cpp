@@ -99,14 +99,16 @@ Schedule::Schedule(const Problem& problem, const Threads& threads, Index keys_pe
   }
 }
 
-bool Schedule::fits_in_cache() const {
+double Schedule::input_bytes() const {
   double bytes = 0;
   for (const Operand* operand : {&problem_.query, &problem_.key, &problem_.value}) {
     const Matrix& slice = operand->layout();
     bytes += 1.0 * operand->slices() * slice.rows * slice.cols * size_of(slice.dtype);
   }
-  return bytes <= 4 * kCachedBytes * workers_;
+  return bytes;
 }
+
+bool Schedule::fits_in_cache() const { return input_bytes() <= 4 * kCachedBytes * workers_; }
 
 Task Schedule::task_of(const Task& block, Index head) const {
   Task task{head, block.sequence, block.queries, block.keys};
@@ -121,10 +123,10 @@ ForwardSchedule::ForwardSchedule(const Problem& problem, const Threads& threads,
   constexpr Index kLeastKeys = 256;
   if (problem.weights) return;  // which need all of a row's keys in one place
   choose_bundle();
-  const Index keys = blocks_[0].keys.size(), blocks = Schedule::tasks();
-  const bool is_uneven = tasks() % workers_ != 0 || (group_ > 1 && blocks_.size() > 1);
+  const Index keys = blocks_[0].keys.size(), blocks = tasks();
+  const bool is_uneven = batches() % workers_ != 0 || (group_ > 1 && blocks_.size() > 1);
   if (block_.queries <= kPanel && workers_ > 1 && is_uneven) {
-    splits_ = ceil_div(kTasksPerWorker * workers_, tasks());
+    splits_ = ceil_div(kTasksPerWorker * workers_, batches());
   }
   if (group_ == 1 && block_.queries <= kCell && std::ssize(blocks_) == 1 && problem.group() > 1) {
     const Index row_bytes =
@@ -134,7 +136,7 @@ ForwardSchedule::ForwardSchedule(const Problem& problem, const Threads& threads,
   }
   splits_ = std::max<Index>(1, std::min(splits_, keys / kLeastKeys));
   if (splits_ > 1) finished_ = std::vector<std::atomic<Index>>(blocks);
-  workers_ = static_cast<int>(std::min<Index>(tasks(), workers_));
+  workers_ = static_cast<int>(std::min<Index>(batches(), workers_));
 }
 
 void ForwardSchedule::choose_bundle() {
@@ -151,7 +153,7 @@ void ForwardSchedule::choose_bundle() {
     if (!follows(problem_.key, n - 1) || !follows(problem_.value, n - 1)) break;
     if (problem_.heads % (n * group) == 0 && n * group <= kMostHeads) bundle_ = {n * group, n};
   }
-  group_ = bundle_.heads;
+  group_ = tasks_per_batch_ = bundle_.heads;
   const Index token_bytes =
       bundle_.key_heads * (problem_.key_width() + problem_.value_width()) * size;
   if (group_ > 1) block_.keys = std::min(block_.keys, round_up(kCachedBytes / token_bytes, kCell));

@@ -30,6 +30,9 @@ class Schedule {
   BlockSize block() const { return block_; }
   Bundle bundle() const { return bundle_; }
   Index tasks() const { return problem_.heads * std::ssize(blocks_) * splits_; }
+  // What workers take from the queue: each is a run of consecutive tasks.
+  Index batches() const { return tasks() / tasks_per_batch_; }
+  double input_bytes() const;
   // Whether the inputs are so small that prefetching would cost more than it is likely to gain.
   bool fits_in_cache() const;
   // Whether any task waits for an earlier one.
@@ -46,7 +49,7 @@ class Schedule {
   int workers_;
   BlockSize block_;
   std::vector<Task> blocks_;  // of any one head, the longest first
-  Index splits_ = 1;
+  Index splits_ = 1, tasks_per_batch_ = 1;
   Bundle bundle_;
   MaskSummaries masks_;
   bool ordered_ = false;
@@ -64,8 +67,6 @@ class ForwardSchedule : public Schedule {
   ForwardSchedule(const Problem& problem, const Threads& threads, Index keys_per_block);
 
   Index splits() const { return splits_; }
-  // What workers take from the queue: each is a run of `bundle().heads` tasks.
-  Index tasks() const { return Schedule::tasks() / bundle_.heads; }
   ForwardTask task(Index index) const;
   // Whether this was the last split of its block to finish. All their writes are then visible.
   bool finish_split(const ForwardTask& task);
@@ -77,25 +78,21 @@ class ForwardSchedule : public Schedule {
   std::vector<std::atomic<Index>> finished_;
 };
 
-// A task is a block of queries, for all the consecutive heads that share their weights.
+// A batch is a block of queries, for all the consecutive heads that share their weights.
 class WeightsSchedule : public ForwardSchedule {
  public:
   WeightsSchedule(const Problem& problem, const Threads& threads)
-      : ForwardSchedule(problem, threads, problem.block.keys),
-        members_(problem.weights.run_of_heads(problem.heads)) {
-    workers_ = static_cast<int>(std::min<Index>(tasks(), workers_));
+      : ForwardSchedule(problem, threads, problem.block.keys) {
+    tasks_per_batch_ = problem.weights.run_of_heads(problem.heads);
+    workers_ = static_cast<int>(std::min<Index>(batches(), workers_));
   }
 
-  Index members() const { return members_; }
-  Index tasks() const { return Schedule::tasks() / members_; }
+  Index members() const { return tasks_per_batch_; }
   // The forward's task for one of those heads.
   Index index_of(Index index, Index member) const {
     const Index blocks = std::ssize(blocks_);
-    return (index / blocks * members_ + member) * blocks + index % blocks;
+    return (index / blocks * members() + member) * blocks + index % blocks;
   }
-
- private:
-  Index members_;
 };
 
 // The tasks that share keys form a chain, which sums the key and value gradients.

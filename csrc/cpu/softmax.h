@@ -37,6 +37,17 @@ FLASH_INLINE Vec<T> column_maximum(Rows<T> column, Index keys, Vec<T> start) {
   return maximum(maximum(chains[0], chains[1]), maximum(chains[2], chains[3]));
 }
 
+// Calls `body(j, x)` for runs of keys, where x is an array with room for a vector per key from j
+// on.
+template <class T, class Body>
+FLASH_INLINE void in_batches(Range keys, Body body) {
+  constexpr int kBatch = 4;
+  Vec<T> batch[kBatch], single[1];
+  Index j = keys.begin;
+  for (; j + kBatch <= keys.end; j += kBatch) body(j, batch);
+  FLASH_PRAGMA(GCC unroll 1) for (; j < keys.end; ++j) body(j, single);
+}
+
 // Pads packed rows with hidden scores to whole vectors, makes each of those a row, and counts them.
 template <class T>
 Index as_whole_vectors(Rows<T>& scores, Index rows) {
@@ -51,7 +62,8 @@ Index as_whole_vectors(Rows<T>& scores, Index rows) {
 // `decay` receives the factor by which the results summed so far shrink. If the rows of `scores`
 // are packed, a query has every lane that is a `period` from its own.
 template <class T, class Keep>
-void online_softmax(const Tile& tile, Rows<T> scores, T* max, T* sum, T* decay, Keep dropout) {
+[[gnu::noinline]] void online_softmax(const Tile& tile, Rows<T> scores, T* max, T* sum, T* decay,
+                                      Keep dropout) {
   const Index queries = tile.queries.size(), period = scores.stride;
   const Index keys =
       period < kLanes<T> ? as_whole_vectors(scores, tile.keys.size()) : tile.keys.size();
@@ -62,14 +74,16 @@ void online_softmax(const Tile& tile, Rows<T> scores, T* max, T* sum, T* decay, 
     const Vec<T> new_max = fold_maximum<T>(column_maximum(column, keys, old_max), period);
     Vec<T> tile_sum{};
     // In runs, because each small weight would round on being added to a large sum.
-    for (Index first = 0; first < keys; first += kCell) {
-      const Index end = std::min(first + kCell, keys);
+    for (Index first = 0; first < keys; first += 2 * kCell) {
       Vec<T> run_sum{};
-      FLASH_PRAGMA(GCC unroll 2) for (Index j = first; j < end; ++j) {
-        const Vec<T> weight = exp_nonpositive<T>(load(column[j]) - new_max);
-        run_sum += weight;
-        store(column[j], keep(j, weight));
-      }
+      const Range run = Range{0, keys}.piece(first, 2 * kCell);
+      in_batches<T>(run, [&]<int kCount>(Index j, Vec<T>(&weights)[kCount]) FLASH_LAMBDA {
+        FLASH_UNROLL for (int n = 0; n < kCount; ++n) weights[n] = load(column[j + n]) - new_max;
+        exp_nonpositive<T>(weights);
+        FLASH_UNROLL for (int n = 0; n < kCount; ++n) store(column[j + n], keep(j + n, weights[n]));
+        FLASH_UNROLL for (int n = kCount - 1; n > 0; --n) weights[(n - 1) / 2] += weights[n];
+        run_sum += weights[0];
+      });
       tile_sum += run_sum;
     }
     const Vec<T> shrink = exp_nonpositive<T>(old_max - new_max);
@@ -82,18 +96,24 @@ void online_softmax(const Tile& tile, Rows<T> scores, T* max, T* sum, T* decay, 
 // Turns scores into the weights P that dropout keeps, and `grads` from dP into
 // dS = P * (dP - delta), where delta is the query's sum of P * dP.
 template <class T, class Keep>
-void softmax_gradient(const Tile& tile, Rows<T> scores, Rows<T> grads, const T* max,
-                      const T* inverse_sum, const T* delta, Keep dropout) {
+[[gnu::noinline]] void softmax_gradient(const Tile& tile, Rows<T> scores, Rows<T> grads,
+                                        const T* max, const T* inverse_sum, const T* delta,
+                                        Keep dropout) {
   const Index keys = tile.keys.size(), queries = tile.queries.size();
   for (Index i = 0; i < queries; i += kLanes<T>) {
     const Keep keep = dropout.lanes_from(i);
     const Vec<T> shift = load(max + i), factor = load(inverse_sum + i), mean = load(delta + i);
-    FLASH_PRAGMA(GCC unroll 2) for (Index j = 0; j < keys; ++j) {
-      const Vec<T> weight = exp_nonpositive<T>(load(scores[j] + i) - shift) * factor;
-      const Vec<T> kept = keep(j, weight), grad = keep(j, load(grads[j] + i));
-      store(scores[j] + i, kept);
-      store(grads[j] + i, weight * (grad - mean));
-    }
+    in_batches<T>({0, keys}, [&]<int kCount>(Index j, Vec<T>(&powers)[kCount]) FLASH_LAMBDA {
+      Rows<T> score = scores.from(j, i), grad = grads.from(j, i);
+      FLASH_UNROLL for (int n = 0; n < kCount; ++n) powers[n] = load(score[n]) - shift;
+      exp_nonpositive<T>(powers);
+      FLASH_UNROLL for (int n = 0; n < kCount; ++n) {
+        const Vec<T> weight = powers[n] * factor;
+        const Vec<T> kept = keep(j + n, weight), kept_grad = keep(j + n, load(grad[n]));
+        store(score[n], kept);
+        store(grad[n], weight * (kept_grad - mean));
+      }
+    });
   }
 }
 

@@ -73,9 +73,8 @@ class ForwardWithWeights : public Forward<Products> {
     for (Index i = 0; i < out.rows; i += kLanes<T>) {
       const Matrix some =
           sums_.from(0, i).matrix(out.cols, std::min<Index>(kLanes<T>, out.rows - i));
-      for_each_column<T, T>(some, [out, i](Index query, Index key, Vec<T> v) {
-        store_as<T>(out.row<T>(i + query) + key, v, out.cols - key);
-      });
+      for_each_column<T, T>(some, Rows<T>{out.row<T>(i), out.row_stride},
+                            [](T* at, Vec<T> v, Index n) { store_as<T>(at, v, n); });
     }
   }
 

@@ -10,8 +10,9 @@
 namespace flash::cpu {
 namespace {
 
-// Longer sums repay a register tile's start and end, and x86's tile heights divide this one.
-constexpr Index kKeysPerBlock = 192;
+// Longer sums repay a register tile's start and end. Narrow tiles pass over a block of values many
+// times, so there it has to stay in the first-level cache. The tiles' heights divide these.
+constexpr Index kMostKeysPerBlock = 192, kKeysPerBlock = kHasWideTiles ? kMostKeysPerBlock : 128;
 
 template <class Products>
 class Worker {
@@ -27,7 +28,9 @@ class Worker {
   Worker(const Problem& problem, const Schedule& schedule, bool guarded)
       : problem_(problem),
         block_(schedule.block()),
-        products_(block_),
+        products_(block_,
+                  {problem.dtype(), std::min({block_.queries, block_.keys, problem.longest(false)}),
+                   schedule.input_bytes()}),
         dropout_(problem.dropout, block_.keys),
         scores_(block_.keys, std::min(block_.queries, kPanel)),
         keys_(block_.keys, problem.key_width()),
@@ -92,7 +95,7 @@ class Worker {
     const Index member = task.head % bundle_.heads, share = ceil_div(block_.keys, bundle_.heads);
     const Range keys = task.keys.piece(first, block_.keys).piece(first + member * share, share);
     if (!prefetches_ || keys.empty()) return;
-    for (const Operand* operand : {&problem_.key, &problem_.value}) {
+    for (const Operand* operand : {&problem_.value, &problem_.key}) {
       Matrix all = operand->at(task.head - member);
       all.cols *= bundle_.key_heads;
       const auto add = [&](Range rows, Index) { products_.lookahead.add(all.block(rows)); };
@@ -173,11 +176,11 @@ bool run_tasks(const Tasks& schedule, const Threads& threads, Arguments&... argu
   std::vector<Pass> passes;
   passes.reserve(schedule.workers());
   for (int w = 0; w < schedule.workers(); ++w) passes.emplace_back(arguments...);
-  TaskQueue queue(schedule.tasks(), schedule.ordered() ? 1 : schedule.workers());
+  TaskQueue queue(schedule.batches(), schedule.ordered() ? 1 : schedule.workers());
   threads.run(schedule.workers(), [&](int worker) {
     [[maybe_unused]] const FlushDenormals flush;
     [[maybe_unused]] const typename Pass::Unit unit;
-    queue.drain(worker, [&](Index task) { passes[worker].run(task); });
+    queue.drain(worker, [&](Index batch) { passes[worker].run(batch); });
   });
   for (const Pass& pass : passes) counters().scores += pass.scores_computed();
   counters().workers += schedule.workers();

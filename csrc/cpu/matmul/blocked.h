@@ -34,9 +34,9 @@ class alignas(kCacheLine) BlockedProduct {
       : job_(job),
         depth_(block.depth),
         in_place_(job.out.dtype == kDTypeOf<T> && job.out.cols % kLanes<T> == 0),
-        lookahead_(block.rows),
+        lookahead_({job.out.dtype, block.rows}),
         left_(block.rows, block.depth),
-        right_(block.depth, kPanelCols),
+        right_(block.depth * kPanelCols),
         bias_(1, block.cols),
         sums_(in_place_ ? 0 : block.rows, block.cols) {}
 
@@ -54,12 +54,13 @@ class alignas(kCacheLine) BlockedProduct {
       const Scalars<T> left = stage_left(job_.left.block(rows, depth));
       for (Index j = 0; j < cols.size(); j += kPanelCols) {
         const Range panel = cols.piece(cols.begin + j, kPanelCols);
-        pack(job_.right.block(depth, panel), right_);
+        const Rows<T> right{right_.data(), kPanelCols};
+        pack(job_.right.block(depth, panel), right);
         lookahead_.clear();
         const Range next = cols.piece(panel.end, kPanelCols);
         const Matrix ahead = job_.right.block(depth, next);
         if (!next.empty()) lookahead_.add(ahead.row_stride == 1 ? ahead.transposed() : ahead);
-        product<T>(left, right_, {rows.size(), panel.size(), depth.size()},
+        product<T>(left, right, {rows.size(), panel.size(), depth.size()},
                    Into<T>{sums, addend}.from(0, j), lookahead_);
       }
     }
@@ -85,7 +86,9 @@ class alignas(kCacheLine) BlockedProduct {
   Index depth_;
   bool in_place_;
   Lookahead lookahead_;
-  RowBuffer<T> left_, right_, bias_, sums_;
+  RowBuffer<T> left_;
+  Scratch<T> right_;
+  RowBuffer<T> bias_, sums_;
 };
 
 }  // namespace

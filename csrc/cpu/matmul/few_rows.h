@@ -6,12 +6,19 @@
 namespace flash::cpu {
 namespace {
 
+// A model reads many such weights between two uses of these.
+inline Traffic traffic_of(const Matmul& job) {
+  constexpr double kLayers = 16;
+  return {job.out.dtype, job.out.rows,
+          kLayers * job.right.rows * job.right.cols * size_of(job.right.dtype)};
+}
+
 // These two are for a `Matmul` that `has_few_rows`. Their interface is that of BlockedProduct.
 
 // The weights' consecutive elements lie along the sum, as in nn.Linear.
 template <class T>
 class FewRowsAlongSum {
-  static constexpr Index kCols = 64;
+  static constexpr Index kCols = 32;
 
  public:
   static Extent choose_block(const Matmul& job, int workers) {
@@ -29,12 +36,16 @@ class FewRowsAlongSum {
 
   void run(Range rows, Range cols) {
     const Matrix weights = job_.right.transposed();
-    Streamed streamed;
+    // Fetching runs ahead by as many weights as are read together, or else between two passes.
+    const Index row_bytes = weights.cols * size_of(weights.dtype);
+    const Index lead = is_one_pass<T>(rows.size()) ? 4 + 4096 / row_bytes : kCols;
+    lookahead_.clear();
+    lookahead_.add(weights.block(cols.piece(cols.begin + lead, cols.size())));
     for (Index j = cols.begin; j < cols.end; j += kCols) {
       const Range some = cols.piece(j, kCols);
       with_number_type<T>(weights.dtype, [&]<class Stored>() {
         dots<T>(Rows<Stored>{weights.row<Stored>(j), weights.row_stride}, left_,
-                {some.size(), rows.size(), weights.cols}, tile_, streamed);
+                {some.size(), rows.size(), weights.cols}, tile_, lookahead_);
       });
       copy_transposed<T>(tile_.matrix(some.size(), rows.size()), 1, sums_);
       if (job_.bias) copy_rows<T>(job_.bias.block({0, 1}, some), bias_);
@@ -45,6 +56,7 @@ class FewRowsAlongSum {
 
  private:
   const Matmul& job_;
+  Lookahead lookahead_{traffic_of(job_)};
   RowBuffer<T> left_, tile_, sums_, bias_;
 };
 
@@ -92,7 +104,7 @@ class FewRowsAcrossSum {
 
  private:
   const Matmul& job_;
-  Lookahead lookahead_{job_.out.rows};
+  Lookahead lookahead_{traffic_of(job_)};
   RowBuffer<T> left_, edge_, sums_;
 };
 

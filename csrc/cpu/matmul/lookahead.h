@@ -6,11 +6,38 @@
 namespace flash::cpu {
 namespace {
 
+// What a job reads.
+struct Traffic {
+  DType dtype;
+  Index reuse;  // the multiply-adds in which each element takes part
+  double bytes = 0;
+};
+
 // The blocks that a worker will need next. The last to be added is fetched first.
 class Lookahead {
+  static constexpr Index kStepBytes = 4 * kCacheLine;
+  static constexpr Index kLastLevelBytes = 16 << 20;  // of a typical cache
+  static constexpr Index kLag = 3072;  // in bytes, between the two requests for a line
+
+  struct Addresses {
+    Index begin, end;
+  };
+  struct Pending {
+    Addresses row;  // what is left of the current one
+    Index rows, row_bytes, stride;
+  };
+
  public:
-  // `reuse` is how many multiply-adds each element takes part in. The fewer, the faster the pace.
-  explicit Lookahead(Index reuse) : interval_(24 * std::min<Index>(reuse, 128)) {}
+  // With little reuse, memory sets the speed, and it serves best an even stream at the pace of the
+  // reading. A core drops the requests for which its queue has no room, so those that go as far as
+  // main memory are then made twice.
+  explicit Lookahead(Traffic traffic)
+      : interval_(traffic.reuse < kCell
+                      ? std::max<Index>(traffic.reuse, 1) * kStepBytes / size_of(traffic.dtype)
+                      : 24 * std::min<Index>(traffic.reuse, 128)),
+        repeats_(traffic.reuse < kCell && traffic.bytes > kLastLevelBytes) {
+    blocks_[0] = {};
+  }
 
   // Marks the blocks so far as ones that `clear` can be told to keep.
   void pin() { pinned_ = count_; }
@@ -19,44 +46,62 @@ class Lookahead {
   }
 
   void add(const Matrix& block) {
-    if (block.col_stride != 1 || block.rows <= 0 || count_ == std::ssize(blocks_)) return;
-    const Index size = size_of(block.dtype);
+    if (block.col_stride != 1 || block.rows <= 0 || block.cols <= 0 ||
+        count_ + 1 == std::ssize(blocks_))
+      return;
+    const Index size = size_of(block.dtype), start = reinterpret_cast<Index>(block.data);
     const Index rows = block.row_stride == block.cols ? 1 : block.rows;
-    blocks_[count_++] = {block.data, rows, (rows == 1 ? block.rows : 1) * block.cols * size,
-                         block.row_stride * size, 0};
+    const Index row_bytes = (rows == 1 ? block.rows : 1) * block.cols * size;
+    blocks_[++count_] = {{start, start + row_bytes}, rows, row_bytes, block.row_stride * size};
+    credit_ = 0;
+    if (repeats_) behind_ = rows == 1 ? kLag : ceil_div(kLag, row_bytes) * block.row_stride * size;
   }
 
-  // The multiply-adds to do between steps. A burst of steps would stall on the cache's miss queue.
-  Index interval() const { return count_ > 0 ? interval_ : INT32_MAX; }
-
-  // Asks for the next few lines, into the second-level cache.
-  FLASH_INLINE void step() {
-    if (count_ == 0) return;
-    Pending& block = blocks_[count_ - 1];
-    FLASH_UNROLL for (Index at = 0; at < kStepBytes; at += kCacheLine) {
-      __builtin_prefetch(block.row + std::min(block.done + at, block.row_bytes - 1), 0, 2);
+  // A loop holds one of these in registers, and tells it of its multiply-adds. It asks for a few
+  // lines at a time, into the second-level cache. A burst would stall on the queue of misses.
+  class Pace {
+   public:
+    explicit Pace(Lookahead& owner) : owner_(owner), credit_(owner.credit_) { take_row(); }
+    ~Pace() {
+      owner_.blocks_[owner_.count_].row = row_;
+      owner_.credit_ = credit_;
     }
-    if ((block.done += kStepBytes) < block.row_bytes) return;
-    block.row += block.stride;
-    block.done = 0;
-    count_ -= --block.rows == 0;
-  }
 
-  FLASH_INLINE void advance(Index bytes) {
-    for (owed_ += bytes; owed_ >= kStepBytes; owed_ -= kStepBytes) step();
-  }
+    FLASH_INLINE void after(Index multiply_adds) {
+      for (credit_ -= multiply_adds; credit_ < 0; credit_ += owner_.interval_) {
+        fetch(row_.begin);
+        if (owner_.behind_) fetch(row_.begin - owner_.behind_);
+        if ((row_.begin += kStepBytes) < row_.end) [[likely]]
+          continue;
+        Pending& block = owner_.blocks_[owner_.count_];
+        block.row = {row_.end + block.stride - block.row_bytes, row_.end + block.stride};
+        owner_.count_ -= --block.rows == 0;
+        take_row();
+      }
+    }
 
- private:
-  static constexpr Index kStepBytes = 4 * kCacheLine;
+   private:
+    FLASH_INLINE static void fetch(Index address) {
+      FLASH_UNROLL for (Index at = 0; at < kStepBytes; at += kCacheLine) {
+        __builtin_prefetch(reinterpret_cast<const void*>(address + at), 0, 2);
+      }
+    }
 
-  struct Pending {
-    const char* row;
-    Index rows, row_bytes, stride, done;
+    FLASH_INLINE void take_row() {
+      row_ = owner_.blocks_[owner_.count_].row;
+      if (owner_.count_ == 0) credit_ = INT64_MAX / 2;
+    }
+
+    Lookahead& owner_;
+    Addresses row_;
+    Index credit_;  // the multiply-adds to do before the next step
   };
 
-  // Enough for two blocks of keys and values, in pages of 8.
+ private:
+  Index count_ = 0, pinned_ = 0, credit_ = 0, behind_ = 0, interval_;
+  bool repeats_;
+  // The first is empty. The others are enough for two blocks of keys and values, in pages of 8.
   std::array<Pending, 112> blocks_;
-  Index count_ = 0, pinned_ = 0, owed_ = 0, interval_;
 };
 
 }  // namespace

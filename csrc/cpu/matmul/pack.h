@@ -6,6 +6,9 @@
 namespace flash::cpu {
 namespace {
 
+// Whether a register tile reads many cache lines of each row of the right factor.
+constexpr bool kHasWideTiles = kTileVectors * kVectorBytes >= 4 * kCacheLine;
+
 // Rows, usually of the compute type, each readable in whole vectors.
 template <class T>
 struct Rows {
@@ -18,6 +21,22 @@ struct Rows {
     return {reinterpret_cast<char*>(data), kDTypeOf<T>, rows, cols, stride, 1};
   }
 };
+
+// Moves to the next row, opaquely. GCC would otherwise work out and spill each vector's address.
+template <class T>
+FLASH_INLINE void step(Rows<T>& rows) {
+  rows.data += rows.stride;
+  asm("" : "+r"(rows.data));
+}
+
+// Calls `body(first column, columns from there on, their stride)` for each vector of a row. The
+// last two are constants for whole vectors of consecutive elements, which then cost no test.
+template <class T, class Body>
+FLASH_INLINE void for_each_vector(Index cols, Index stride, Body body) {
+  Index j = 0;
+  for (; stride == 1 && j + kLanes<T> <= cols; j += kLanes<T>) body(j, kLanes<T>, 1);
+  for (; j < cols; j += kLanes<T>) body(j, cols - j, stride);
+}
 
 // Scratch for rows of `cols` elements.
 template <class T>
@@ -35,7 +54,7 @@ class RowBuffer : public Rows<T> {
   static Index stride_for(Index cols) {
     constexpr Index kLine = kCacheLine / sizeof(T);
     const Index lines = ceil_div(cols, kLine);
-    return (lines > 4 ? lines | 1 : lines) * kLine;
+    return (lines > (kHasWideTiles ? 4 : 2) ? lines | 1 : lines) * kLine;
   }
 
   Scratch<T> memory_;
@@ -47,50 +66,69 @@ void copy_rows(const Matrix& from, Rows<T> to) {
   with_number_type<T>(from.dtype, [=]<class Stored>() {
     for (Index i = 0; i < from.rows; ++i) {
       const Stored* row = from.row<Stored>(i);
-      for (Index j = 0; j < from.cols; j += kLanes<T>) {
-        store(to[i] + j, load_as<T>(row + j * from.col_stride, from.cols - j, from.col_stride));
-      }
+      for_each_vector<T>(from.cols, from.col_stride, [&](Index j, Index n, Index s) FLASH_LAMBDA {
+        store(to[i] + j, load_as<T>(row + j * s, n, s));
+      });
     }
   });
 }
 
-// Calls `sink(j, i, v)`, where v holds column j of `from` from row i on, and zeros past its end.
+// The columns of a matrix that is at most a square of vectors, with zeros past their ends.
+template <class T, class Stored>
+[[gnu::noinline]] void load_columns(const Matrix& from, Vec<T>* columns) {
+  if (from.row_stride == 1) {
+    for (Index c = 0; c < from.cols; ++c)
+      columns[c] = load_as<T>(from.row<Stored>(0) + c * from.col_stride, from.rows);
+    return;
+  }
+  Index r = 0;
+  for (; r < from.rows; ++r)
+    columns[r] = load_as<T>(from.row<Stored>(r), from.cols, from.col_stride);
+  FLASH_UNROLL for (Index zero = 1; zero < kLanes<T>; ++zero) {
+    if (zero >= r) columns[zero] = Vec<T>{};
+  }
+  transpose<T>(columns);
+}
+
+// Calls `sink(to[j] + i, v, n)`, where v holds column j of `from` from row i on. It has zeros past
+// the n rows that are left.
 template <class T, class Stored, class Sink>
-FLASH_INLINE void for_each_column(const Matrix from, Sink sink) {
+FLASH_INLINE void for_each_column(const Matrix from, const Rows<T> to, Sink sink) {
   constexpr Index kSide = kLanes<T>;
   for (Index i = 0; i < from.rows; i += kSide) {
-    for (Index j = 0; j < from.cols; j += kSide) {
-      const Stored* corner = from.row<Stored>(i) + j * from.col_stride;
+    const Index whole = i + kSide <= from.rows && from.col_stride == 1 ? from.cols - kSide : -1;
+    const Stored* corner = from.row<Stored>(i);
+    Rows<T> out = to.from(0, i);
+    Index j = 0;
+    for (; j <= whole; j += kSide) {
       Vec<T> square[kSide];
-      if (i + kSide <= from.rows && j + kSide <= from.cols && from.col_stride == 1) {
-        FLASH_UNROLL for (Index r = 0; r < kSide; ++r) {
-          square[r] = load_as<T>(corner + r * from.row_stride);
-        }
-        transpose<T>(square);
-        FLASH_UNROLL for (Index c = 0; c < kSide; ++c) sink(j + c, i, square[c]);
-        continue;
-      }
-      Vec<T> edge[kSide] = {};
-      const Index rows = std::min(kSide, from.rows - i), cols = std::min(kSide, from.cols - j);
-      if (from.row_stride == 1) {
-        for (Index c = 0; c < cols; ++c) edge[c] = load_as<T>(corner + c * from.col_stride, rows);
-      } else {
-        for (Index r = 0; r < rows; ++r) {
-          edge[r] = load_as<T>(corner + r * from.row_stride, cols, from.col_stride);
-        }
-        transpose<T>(edge);
-      }
-      for (Index c = 0; c < cols; ++c) sink(j + c, i, edge[c]);
+      Rows<const Stored> in{corner + j, from.row_stride};
+      FLASH_UNROLL for (Index r = 0; r < kSide; ++r, step(in)) square[r] = load_as<T>(in.data);
+      transpose<T>(square);
+      FLASH_UNROLL for (Index c = 0; c < kSide; ++c, step(out)) sink(out.data, square[c], kSide);
+    }
+    for (; j < from.cols; j += kSide) {
+      const Matrix part =
+          from.block(Range{0, from.rows}.piece(i, kSide), Range{0, from.cols}.piece(j, kSide));
+      Vec<T> columns[kSide];
+      load_columns<T, Stored>(part, columns);
+      for (Index c = 0; c < part.cols; ++c, step(out)) sink(out.data, columns[c], part.rows);
     }
   }
+}
+
+// to = transpose(from), for elements of type T. Their bits are kept, whatever they mean.
+template <class T>
+void transpose_bits(const Matrix& from, Rows<T> to) {
+  for_each_column<T, T>(from, to, [](T* at, Vec<T> v, Index) { store(at, v); });
 }
 
 // to = factor * transpose(from)
 template <class T>
 void copy_transposed(const Matrix& from, T factor, Rows<T> to) {
   with_number_type<T>(from.dtype, [&]<class Stored>() {
-    for_each_column<T, Stored>(
-        from, [to, factor](Index j, Index i, Vec<T> v) { store(to[j] + i, v * factor); });
+    for_each_column<T, Stored>(from, to,
+                               [factor](T* at, Vec<T> v, Index) { store(at, v * factor); });
   });
 }
 
@@ -104,12 +142,12 @@ Vec<T> write_rows(const Matrix& to, Rows<T> from, Factor factor, const Matrix& a
     for (Index i = 0; i < to.rows; ++i) {
       const T scale = factor(i);
       Vec<T> row_sum{};
-      for (Index j = 0; j < to.cols; j += kLanes<T>) {
+      for_each_vector<T>(to.cols, 1, [&](Index j, Index n, Index) FLASH_LAMBDA {
         Vec<T> v = load(from[i] + j) * scale;
-        if (addend) v += load_as<T>(addend.row<T>(i) + j, to.cols - j);
-        store_as<T>(to.row<Stored>(i) + j, v, to.cols - j);
+        if (addend) v += load_as<T>(addend.row<T>(i) + j, n);
+        store_as<T>(to.row<Stored>(i) + j, v, n);
         row_sum += v;
-      }
+      });
       sum += row_sum;
     }
     total = sum;

@@ -92,9 +92,7 @@ class PairProducts {
       factor_ = factor;
       for (Index i = 0; i < rows.rows; i += kPanel) {
         const Matrix panel = rows.block(Range{0, rows.rows}.piece(i, kPanel));
-        for_each_column<float, float>(
-            pair_columns(panel, buffer_).matrix(panel.rows, depth_),
-            [to = panels_.from(i)](Index d, Index at, Floats v) { store(to[d] + at, v); });
+        transpose_bits(pair_columns(panel, buffer_).matrix(panel.rows, depth_), panels_.from(i));
       }
     }
 
@@ -108,9 +106,8 @@ class PairProducts {
     RowBuffer<float> buffer_;
   };
 
-  explicit PairProducts(BlockSize block)
-      : lookahead(std::min(block.queries, block.keys)),
-        pairs_(block.keys, std::min(block.queries, kPanel)) {}
+  PairProducts(BlockSize block, Traffic traffic)
+      : lookahead(traffic), pairs_(block.keys, std::min(block.queries, kPanel)) {}
 
   void scores(const Block& keys, Range down, const QueryBlock& queries, Range across,
               Rows<float> tile) {

@@ -7,9 +7,6 @@
 namespace flash::cpu {
 namespace {
 
-// Whether a register tile reads several cache lines of each row of the right factor.
-constexpr bool kHasWideTiles = kTileVectors * kVectorBytes > kCacheLine;
-
 // The left factor. Its elements are broadcast one at a time, so any strides do.
 template <class T>
 struct Scalars {
@@ -60,28 +57,19 @@ struct PlainArithmetic {
   static constexpr bool kScalesProducts = false;
   template <class V, class T>
   FLASH_INLINE static V multiply_add(V sum, T left, V right) {
-    return sum + left * right;
+    return add_product(sum, splat(left), right);
   }
 };
 
-// Moves to the next row, opaquely. GCC would otherwise work out and spill each vector's address.
-template <class T>
-FLASH_INLINE void step(Rows<T>& rows) {
-  rows.data += rows.stride;
-  asm("" : "+r"(rows.data));
-}
-
-constexpr int kDepthUnroll = kHasWideTiles ? 2 : 4;
-
 // Each tile sums from zero and then meets the destination, so a long sum rounds in blocks.
+// It moves `c` on to the tile below.
 template <class T, class Arithmetic, int kRows, int kVectors, class Right>
-FLASH_INLINE void register_tile(Scalars<T> a, Rows<Right> b, Index depth, Into<T> c,
-                                Lookahead& lookahead) {
+FLASH_INLINE void register_tile(Scalars<T> a, Rows<Right> b, Index depth, Into<T>& c,
+                                Lookahead::Pace& pace) {
+  constexpr int kUnroll = kHasWideTiles ? 2 : 4;
   Vec<T> sums[kRows][kVectors] = {};
-  const Index stretch = std::max<Index>(2, lookahead.interval() / (kRows * kVectors * kLanes<T>));
-  for (; depth > 0; depth -= stretch) {
-    lookahead.step();
-    FLASH_PRAGMA(GCC unroll kDepthUnroll) for (Index d = std::min(depth, stretch); d > 0; --d) {
+  const auto add_steps = [&](int count) FLASH_LAMBDA {
+    FLASH_UNROLL for (int d = 0; d < count; ++d, step(b)) {
       Vec<T> right[kVectors];
       FLASH_UNROLL for (int v = 0; v < kVectors; ++v) right[v] = load_as<T>(b.data + v * kLanes<T>);
       FLASH_UNROLL for (int r = 0; r < kRows; ++r) {
@@ -91,12 +79,18 @@ FLASH_INLINE void register_tile(Scalars<T> a, Rows<Right> b, Index depth, Into<T
         }
       }
       a.data += a.depth_stride;
-      b.data += b.stride;
+      if (!__builtin_constant_p(a.depth_stride)) asm("" : "+r"(a.data));
     }
+  };
+  for (std::size_t groups = std::size_t(depth) / kUnroll; groups > 0; --groups) {
+    pace.after(kUnroll * kRows * kVectors * kLanes<T>);
+    add_steps(kUnroll);
   }
+  FLASH_PRAGMA(GCC unroll 1) for (Index d = depth & (kUnroll - 1); d > 0; --d) add_steps(1);
+
   if constexpr (Arithmetic::kScalesProducts) {
-    FLASH_UNROLL for (int r = 0; r < kRows; ++r) {
-      FLASH_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] *= c.factors[r * c.factor_step];
+    FLASH_UNROLL for (int r = 0; r < kRows; ++r, c.factors += c.factor_step) {
+      FLASH_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] *= *c.factors;
     }
   }
   if (c.addend.data && c.decay) {
@@ -105,6 +99,7 @@ FLASH_INLINE void register_tile(Scalars<T> a, Rows<Right> b, Index depth, Into<T
         sums[r][v] += c.decay[r] * load(c.addend.data + v * kLanes<T>);
       }
     }
+    c.decay += kRows;
   } else if (c.addend.data) {  // some cores have adders beside their multipliers
     FLASH_UNROLL for (int r = 0; r < kRows; ++r, step(c.addend)) {
       FLASH_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] +=
@@ -116,18 +111,29 @@ FLASH_INLINE void register_tile(Scalars<T> a, Rows<Right> b, Index depth, Into<T
   }
 }
 
-// A column of `count` tiles.
-template <class T, class Arithmetic, int kRows, int kVectors, class Right>
-[[gnu::noinline]] void tile_column(const Scalars<T>& left, Rows<Right> b, Index count, Index depth,
-                                   const Into<T>& into, Lookahead& lookahead) {
-  Scalars<T> a = left;
+// Which of the left factor's strides is known to be 1. That saves a tile's address arithmetic.
+enum class UnitStride { kNone, kRow, kDepth };
+
+// A column of `count` tiles. It moves `left` and `into` on to the rows below.
+template <class T, class Arithmetic, int kRows, int kVectors, class Right,
+          UnitStride kUnit = UnitStride::kNone>
+[[gnu::noinline]] void tile_column(Scalars<T>& left, Rows<Right> b, Index count, Index depth,
+                                   Into<T>& into, Lookahead& lookahead) {
+  Scalars<T> a{left.data, kUnit == UnitStride::kRow ? 1 : left.row_stride,
+               kUnit == UnitStride::kDepth ? 1 : left.depth_stride};
   Into<T> c = into;
-  for (; count > 0; --count, a = a.from(kRows), c = c.from(kRows, 0)) {
-    register_tile<T, Arithmetic, kRows, kVectors>(a, b, depth, c, lookahead);
+  Lookahead::Pace pace(lookahead);
+  for (; count > 0; --count, a = a.from(kRows)) {
+    register_tile<T, Arithmetic, kRows, kVectors>(a, b, depth, c, pace);
   }
+  left = a;
+  into = c;
 }
 
-// The tallest tiles that fit the registers, and then one lower tile for the rest.
+// With fewer sums in a tile, multiply-adds wait for each other's results.
+constexpr int kBusyAccumulators = 8;
+
+// The tallest tiles that fit the registers, and then one or two lower ones for the rest.
 template <class T, class Arithmetic, int kVectors, class Right>
 FLASH_INLINE void cover_column(Scalars<T> a, Rows<Right> b, Index rows, Index depth, Into<T> c,
                                Lookahead& lookahead) {
@@ -135,30 +141,62 @@ FLASH_INLINE void cover_column(Scalars<T> a, Rows<Right> b, Index rows, Index de
   static constexpr auto kByHeight = []<int... kRows>(std::integer_sequence<int, kRows...>) {
     return std::array{tile_column<T, Arithmetic, kRows + 1, kVectors, Right>...};
   }(std::make_integer_sequence<int, kTallest>{});
-  const Index rest = rows % kTallest, done = rows - rest;
-  if (done > 0) kByHeight.back()(a, b, done / kTallest, depth, c, lookahead);
-  if (rest > 0) kByHeight[rest - 1](a.from(done), b, 1, depth, c.from(done, 0), lookahead);
+  Index rest = rows % kTallest;
+  if (rest > 0 && rest * kVectors < kBusyAccumulators && rows > kTallest) rest += kTallest;
+  auto tallest = kByHeight.back();
+  if constexpr (!kHasWideTiles && kVectors > 1 && std::is_same_v<T, Right>) {
+    if (a.row_stride == 1)
+      tallest = tile_column<T, Arithmetic, kTallest, kVectors, T, UnitStride::kRow>;
+    if (a.depth_stride == 1)
+      tallest = tile_column<T, Arithmetic, kTallest, kVectors, T, UnitStride::kDepth>;
+  }
+  if (rows > rest) tallest(a, b, (rows - rest) / kTallest, depth, c, lookahead);
+  for (Index height = rest > kTallest ? rest / 2 : rest; rest > 0; height = rest -= height) {
+    kByHeight[height - 1](a, b, 1, depth, c, lookahead);
+  }
+}
+
+// Columns of at most kVectors, with no last one of a single vector, which loads would bound.
+template <class T, class Arithmetic, int kVectors, class Right>
+FLASH_INLINE void cover(const Scalars<T>& a, Rows<Right> b, Extent size, Index col,
+                        const Into<T>& c, Lookahead& lookahead) {
+  Index vectors = ceil_div(size.cols - col, kLanes<T>);
+  for (; vectors >= kVectors && (kVectors < 3 || vectors != kVectors + 1); vectors -= kVectors) {
+    cover_column<T, Arithmetic, kVectors>(a, b.from(0, col), size.rows, size.depth, c.from(0, col),
+                                          lookahead);
+    col += kVectors * kLanes<T>;
+  }
+  if constexpr (kVectors > 1) {
+    if (vectors > 0) cover<T, Arithmetic, kVectors - 1>(a, b, size, col, c, lookahead);
+  }
 }
 
 // c = a * b, with `size.cols` rounded up to whole vectors. An element's value does not depend on
 // its place in a tile, which lets the backward reproduce the forward's scores bit for bit.
 // The elements of b may be of a half type.
-template <class T, class Arithmetic = PlainArithmetic, int kVectors = kTileVectors, class Right>
-FLASH_INLINE void product(Scalars<T> a, Rows<Right> b, Extent size, Into<T> c,
-                          Lookahead& lookahead) {
-  Index vectors = ceil_div(size.cols, kLanes<T>);
-  // A last column of one vector would be bound by loads: 5 splits into 3 and 2.
-  const auto strands_one = [&] { return kVectors > 3 && vectors == kVectors + 1; };
-  for (; vectors >= kVectors && !strands_one(); vectors -= kVectors) {
-    cover_column<T, Arithmetic, kVectors>(a, b, size.rows, size.depth, c, lookahead);
-    b.data += kVectors * kLanes<T>;
-    c = c.from(0, kVectors * kLanes<T>);
-  }
-  if constexpr (kVectors > 1) {
-    if (vectors > 0)
-      product<T, Arithmetic, kVectors - 1>(a, b, {size.rows, vectors * kLanes<T>, size.depth}, c,
-                                           lookahead);
-  }
+template <class T, class Arithmetic = PlainArithmetic, class Right>
+void product(const Scalars<T>& a, Rows<Right> b, const Extent& size, const Into<T>& c,
+             Lookahead& lookahead) {
+  Index col = 0;
+  // One or two rows need wider tiles than the others to keep the multipliers busy.
+  const auto take_wide = [&]<int kRows, int kVectors = kBusyAccumulators / kRows>() FLASH_LAMBDA {
+    if constexpr (kVectors > kTileVectors) {
+      for (; size.rows == kRows && col + (kVectors - 1) * kLanes<T> < size.cols;
+           col += kVectors * kLanes<T>) {
+        Scalars<T> left = a;
+        Into<T> into = c.from(0, col);
+        tile_column<T, Arithmetic, kRows, kVectors>(left, b.from(0, col), 1, size.depth, into,
+                                                    lookahead);
+      }
+    }
+  };
+  take_wide.template operator()<1>();
+  take_wide.template operator()<1, 4>();
+  take_wide.template operator()<2>();
+  // A few rows stream b from memory, and then do best to read whole cache lines of it.
+  constexpr int kAligned = std::bit_floor<unsigned>(kTileVectors);
+  if (size.rows < kCell / 2) return cover<T, Arithmetic, kAligned>(a, b, size, col, c, lookahead);
+  cover<T, Arithmetic, kTileVectors>(a, b, size, col, c, lookahead);
 }
 
 // A register tile's multiply-adds without its loads. Returns the operations done.

@@ -58,10 +58,11 @@ class WideProducts {
     bool serves_in_place(const Matrix& rows, Use use, Index partners) const {
       if (rows.col_stride != 1 || (use & kForSums && rows.cols % kLanes<T> != 0)) return false;
       if (rows.dtype != kDTypeOf<T>) return partners <= kFew;
-      // Rows that lie far apart evict each other. So do those of which a narrow tile reads one
-      // cache line, unless they are as far apart as the buffer's.
-      const bool lines = kHasWideTiles || use == kForScores;
-      return partners <= kCell || rows.row_stride == (lines ? rows.cols : buffer_.stride);
+      if (rows.row_stride == rows.cols && (kHasWideTiles || use == kForScores)) return true;
+      // A column of the rows falls into few of the cache's sets if their stride is a round number.
+      constexpr Index kWayBytes = 4096, kSpareWays = 4;
+      const Index stride = rows.row_stride * sizeof(T) | kWayBytes;
+      return partners <= kCell || rows.rows * (stride & -stride) <= kSpareWays * kWayBytes;
     }
 
     // Calls `body` with the rows from `first` on, in the type that they have.
@@ -100,9 +101,7 @@ class WideProducts {
     }
 
     // Whether a tile of this many queries may have its rows packed, several keys to a vector.
-    bool can_pack(Index queries) const {
-      return has_few_ && queries <= kDotColumns<T> && std::has_single_bit<std::size_t>(queries);
-    }
+    bool can_pack(Index queries) const { return has_few_ && is_one_pass<T>(queries); }
 
    private:
     friend WideProducts;
@@ -112,7 +111,7 @@ class WideProducts {
     RowBuffer<T> few_;
   };
 
-  explicit WideProducts(BlockSize block) : lookahead(std::min(block.queries, block.keys)) {}
+  WideProducts(BlockSize, Traffic traffic) : lookahead(traffic) {}
 
   // In these three, the ranges count from the first rows of the blocks.
 

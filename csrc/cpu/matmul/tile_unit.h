@@ -33,9 +33,10 @@ class TileUnit {
                       a.row_stride,
                       a.depth_stride};
     const Matrix right = b.matrix(size.depth, cols);
+    Lookahead::Pace pace(lookahead);
     for (Index i = 0; i < size.rows; i += 2 * kSide) {
       for (Index j = 0; j < cols; j += 2 * kSide) {
-        lookahead.advance(size.depth * kCacheLine);
+        pace.after(size.depth * kSide * kSide);  // as many as a vector unit does in that time
         zero_tile<0>(), zero_tile<1>(), zero_tile<2>(), zero_tile<3>();
         for (Index d = 0; d < size.depth; d += kSide) {
           load_square<4>(left, i, d), load_square<6>(right, d, j);
@@ -66,8 +67,7 @@ class TileUnit {
     if (square.col_stride == 1) {
       copy_rows(square, rows);
     } else {
-      for_each_column<float, float>(square.transposed(),
-                                    [rows](Index i, Index, Floats v) { store(rows[i], v); });
+      transpose_bits(square.transposed(), rows);
     }
     load_tile<kTile>(buffer, kRowBytes);
   }

@@ -9,7 +9,17 @@ FLASH_TARGET_BEGIN("avx2,fma,f16c")
 namespace flash::cpu {
 namespace {
 
-constexpr int kTileVectors = 2, kTileAccumulators = 12;
+constexpr int kTileVectors = 3, kTileAccumulators = 12;
+
+// A tile takes all 16 registers, and a compiler that may move a sum to another one spills.
+FLASH_INLINE Floats add_product(Floats sum, Floats a, Floats b) {
+  asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  return sum;
+}
+FLASH_INLINE Doubles add_product(Doubles sum, Doubles a, Doubles b) {
+  asm("vfmadd231pd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  return sum;
+}
 
 FLASH_INLINE Floats maximum(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 FLASH_INLINE Doubles maximum(Doubles a, Doubles b) { return _mm256_max_pd(a, b); }

@@ -40,6 +40,7 @@
 #endif
 
 #define FLASH_INLINE [[gnu::always_inline]] inline
+#define FLASH_LAMBDA __attribute__((always_inline))
 #define FLASH_UNROLL FLASH_PRAGMA(GCC unroll 32)
 
 namespace flash::cpu {

@@ -39,6 +39,12 @@ FLASH_INLINE void store(T* to, Vec<T> v) {
   *reinterpret_cast<Unaligned*>(to) = v;
 }
 
+// An instruction set may overload this.
+template <class V>
+FLASH_INLINE V add_product(V sum, V a, V b) {
+  return sum + a * b;
+}
+
 template <class T>
 FLASH_INLINE Vec<T> magnitude(Vec<T> x) {
   return Vec<T>(Vec<IntOf<T>>(x) & std::numeric_limits<IntOf<T>>::max());
@@ -52,34 +58,63 @@ FLASH_INLINE Pack<T, kSize> iota() {
   return v;
 }
 
-// Cuts a and b into runs of kRun lanes, and alternates a's and b's even runs, or their odd runs.
-template <int kRun, bool kOdd, class V, int... kLane>
-FLASH_INLINE V alternate(V a, V b, std::integer_sequence<int, kLane...>) {
-  constexpr int kSize = sizeof...(kLane);
-#define FLASH_SOURCE_LANES ((kLane & kRun ? kSize + kLane - kRun : kLane) + kOdd * kRun)...
-#if defined(__clang__)
-  return __builtin_shufflevector(a, b, FLASH_SOURCE_LANES);
-#else
-  return __builtin_shuffle(a, b, decltype(a < b){FLASH_SOURCE_LANES});
-#endif
-#undef FLASH_SOURCE_LANES
+// Lane l of the result is lane `Source::of(l)` of a followed by b.
+template <class Source, class V, int... kLane>
+FLASH_INLINE V shuffle(V a, V b, std::integer_sequence<int, kLane...>) {
+  return __builtin_shufflevector(a, b, Source::of(kLane)...);
 }
+
+// Runs of kRun lanes, from a and b in turn: their even runs, or their odd ones.
+template <class T, int kRun, bool kOdd>
+struct Alternating {
+  static constexpr int of(int lane) {
+    return (lane & kRun ? kLanes<T> + lane - kRun : lane) + kOdd * kRun;
+  }
+};
+
+// In each 16 bytes, a's even or odd lanes and then b's. That is one quick instruction everywhere.
+template <class T, bool kOdd>
+struct Unzipped {
+  static constexpr int kGroup = 16 / sizeof(T);
+  static constexpr int of(int lane) {
+    const int place = lane % kGroup * 2 + kOdd;
+    return lane - lane % kGroup + place % kGroup + place / kGroup * kLanes<T>;
+  }
+};
 
 template <class T, int kRun, bool kOdd>
 FLASH_INLINE Vec<T> alternate(Vec<T> a, Vec<T> b) {
-  return alternate<kRun, kOdd>(a, b, std::make_integer_sequence<int, kLanes<T>>{});
+  return shuffle<Alternating<T, kRun, kOdd>>(a, b, std::make_integer_sequence<int, kLanes<T>>{});
 }
 
-// Transposes a square of kLanes vectors, by exchanging ever smaller off-diagonal blocks.
-template <class T, int kRun = kLanes<T> / 2>
+// What a transpose makes of two rows that are kRun apart, in rounds with kRun = 1, 2, 4 and so on.
+template <class T, int kRun, bool kSecond>
+FLASH_INLINE Vec<T> exchange(Vec<T> a, Vec<T> b) {
+  if constexpr (kRun * sizeof(T) >= 16) return alternate<T, kRun, kSecond>(a, b);
+  return shuffle<Unzipped<T, kSecond>>(a, b, std::make_integer_sequence<int, kLanes<T>>{});
+}
+
+// Transposes a square of kLanes vectors.
+template <class T, int kRun = 1>
 FLASH_INLINE void transpose(Vec<T>* rows) {
   FLASH_UNROLL for (int i = 0; i < kLanes<T>; ++i) {
     if (i & kRun) continue;
     const Vec<T> a = rows[i], b = rows[i + kRun];
-    rows[i] = alternate<T, kRun, false>(a, b);
-    rows[i + kRun] = alternate<T, kRun, true>(a, b);
+    rows[i] = exchange<T, kRun, false>(a, b);
+    rows[i + kRun] = exchange<T, kRun, true>(a, b);
   }
-  if constexpr (kRun > 1) transpose<T, kRun / 2>(rows);
+  if constexpr (2 * kRun < kLanes<T>) transpose<T, 2 * kRun>(rows);
+}
+
+// Returns the vector whose lane i is the sum of all lanes of sums[i].
+template <class T, int kRun = 1>
+FLASH_INLINE Vec<T> sum_each(Vec<T>* sums) {
+  FLASH_UNROLL for (int i = 0; i < kLanes<T>; i += 2 * kRun) {
+    const Vec<T> a = sums[i], b = sums[i + kRun];
+    sums[i] = exchange<T, kRun, false>(a, b) + exchange<T, kRun, true>(a, b);
+  }
+  if constexpr (2 * kRun < kLanes<T>) return sum_each<T, 2 * kRun>(sums);
+  return sums[0];
 }
 
 // Combines the lanes that are a multiple of `period` apart, and gives each of them the result.
@@ -93,14 +128,12 @@ FLASH_INLINE Vec<T> fold(Vec<T> v, Index period, Combine combine) {
 
 template <class T>
 FLASH_INLINE Vec<T> fold_sum(Vec<T> v, Index period) {
-  return fold<T>(v, period,
-                 [](Vec<T> a, Vec<T> b) __attribute__((always_inline)) { return a + b; });
+  return fold<T>(v, period, [](Vec<T> a, Vec<T> b) FLASH_LAMBDA { return a + b; });
 }
 
 template <class T>
 FLASH_INLINE Vec<T> fold_maximum(Vec<T> v, Index period) {
-  return fold<T>(v, period,
-                 [](Vec<T> a, Vec<T> b) __attribute__((always_inline)) { return maximum(a, b); });
+  return fold<T>(v, period, [](Vec<T> a, Vec<T> b) FLASH_LAMBDA { return maximum(a, b); });
 }
 
 template <class T>
