@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/dropout.h"
-#include "cpu/simd/convert.h"
+#include "cpu/matmul/pack.h"
 #include "cpu/simd/gelu.h"
 
 namespace flash::cpu {
@@ -26,46 +26,47 @@ class EpilogueKernel {
   template <class Stored, bool kBackward>
   void run_as(Range rows, Range cols) const {
     using enum Activation;
-    const auto run_row = job_.activation == kRelu ? &EpilogueKernel::row<Stored, kRelu, kBackward>
-                         : job_.activation == kGelu
-                             ? &EpilogueKernel::row<Stored, kGelu, kBackward>
-                             : &EpilogueKernel::row<Stored, kNone, kBackward>;
-    for (Index i = rows.begin; i < rows.end; ++i) (this->*run_row)(i, cols);
+    if (job_.activation == kRelu) return run_with<Stored, kRelu, kBackward>(rows, cols);
+    if (job_.activation == kGelu) return run_with<Stored, kGelu, kBackward>(rows, cols);
+    run_with<Stored, kNone, false>(rows, cols);
   }
 
   template <class Stored, Activation kActivation, bool kBackward>
-  void row(Index out_row, Range cols) const {
-    const Index i = job_.source_rows.empty() ? out_row : job_.source_rows[out_row];
-    const auto row_of = [i](const Matrix& m) { return m ? m.row<Stored>(i) : nullptr; };
-    const Stored *input = row_of(job_.input), *residual = row_of(job_.residual);
-    const Stored* saved = row_of(job_.saved);
-    Stored* out = job_.out.row<Stored>(out_row);
-    const std::uint32_t* column_keys = job_.draws_bits() ? columns_.from(0) : nullptr;
+  void run_with(Range rows, Range cols) const {
+    const std::uint32_t* column_keys = job_.draws_bits() ? columns_.from(cols.begin) : nullptr;
     const T gain = job_.dropout.gain();
     const std::int32_t threshold = bits_.threshold();
-    std::uint32_t row_key = i;
-    bits_.key_row(row_key);
+    for (Index out_row = rows.begin; out_row < rows.end; ++out_row) {
+      const Index i = job_.source_rows.empty() ? out_row : job_.source_rows[out_row];
+      const auto row_of = [&](const Matrix& m) {
+        return m ? m.row<Stored>(i) + cols.begin : nullptr;
+      };
+      const Stored *input = row_of(job_.input), *residual = row_of(job_.residual);
+      const Stored* saved = row_of(job_.saved);
+      Stored* out = job_.out.row<Stored>(out_row) + cols.begin;
+      std::uint32_t row_key = i;
+      if (column_keys) bits_.key_row(row_key);
 
-    for (Index j = cols.begin; j < cols.end; j += kLanes<T>) {
-      const Index count = cols.end - j;
-      Vec<T> v = load_as<T>(input + j, count);
-      if constexpr (kActivation != Activation::kNone) {
-        const Vec<T> x = kBackward ? load_as<T>(saved + j, count) : v;
-        if constexpr (kActivation == Activation::kRelu) {
-          v = x <= 0 ? Vec<T>{} : v;
-        } else {
-          const Normal<T> normal(x);
-          v *= kBackward ? normal.cdf + x * normal.density : normal.cdf;
+      for_each_vector<T>(cols.size(), 1, [=](Index j, Index count, Index) FLASH_LAMBDA {
+        Vec<T> v = load_as<T>(input + j, count);
+        if constexpr (kActivation != Activation::kNone) {
+          const Vec<T> x = kBackward ? load_as<T>(saved + j, count) : v;
+          if constexpr (kActivation == Activation::kRelu) {
+            v = x <= 0 ? Vec<T>{} : v;
+          } else {
+            const Normal<T> normal(x);
+            v *= kBackward ? normal.cdf + x * normal.density : normal.cdf;
+          }
         }
-      }
-      v *= gain;
-      if (column_keys) {
-        Keys<T> keys;
-        std::memcpy(&keys, column_keys + j, sizeof keys);
-        v = dropped<T>(keys ^ row_key, threshold) ? Vec<T>{} : v;
-      }
-      if (residual) v += load_as<T>(residual + j, count);
-      store_as<T>(out + j, v, count);
+        v *= gain;
+        if (column_keys) {
+          Keys<T> keys;
+          std::memcpy(&keys, column_keys + j, sizeof keys);
+          v = dropped<T>(keys ^ row_key, threshold) ? Vec<T>{} : v;
+        }
+        if (residual) v += load_as<T>(residual + j, count);
+        store_as<T>(out + j, v, count);
+      });
     }
   }
 
