@@ -23,6 +23,7 @@ _LEAST_WORK = {
     "never": (math.inf, math.inf, 2**27),
 }
 _FEW_ROWS, _THIN = 8, 16
+_LARGE_WEIGHT = 2**18  # from which our product wins in training, however few the rows
 _ROWS_IN_A_GRAPH = 64  # which has to serve all lengths
 
 
@@ -60,7 +61,8 @@ def linear_beats_torch(x: Tensor, weight: Tensor, autocast: torch.dtype | None) 
         return False
     few, many, training = _LEAST_WORK[when]
     if torch.is_grad_enabled() and (weight.requires_grad or x.requires_grad):
-        least: float = training
+        is_large = when == "unless_thin" and shape[0] * shape[1] >= _LARGE_WEIGHT
+        least: float = 1 if is_large else training
     elif rows > _FEW_ROWS:
         least = many
     else:  # autocast would keep its copy of the weight, where we make one for each call
