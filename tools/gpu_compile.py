@@ -21,6 +21,7 @@ _TILED = ("attention_forward", "attention_backward", "matmul", "matvec")
 _ATTENTION_ROLES = {0: "forward", 1: "dQ", 2: "dK", 4: "dV", 6: "dK, dV", 8: "dMask"}
 _MATMUL_ROLES = {0: "A B", 1: "Aᵀ B", 2: "A Bᵀ", 3: "Aᵀ Bᵀ"}
 _DIRECT = 2
+_MOST_GIB = 4  # of the process that compiles, with torch in it
 # What the drivers call them.
 _REGISTERS = ("VGPRs", "Number of GPRs", "GPRs", "Registers used")
 _WAVES = ("Subgroups per SIMD", "Max warps/SM", "Max Waves Per Core")
@@ -166,7 +167,10 @@ def main() -> None:
         for name, shaders in zip(names, compiled, strict=True):
             used = [shader for shader in shaders if shader["launches"]]
             passed_over = sum(shader["spills"] > 0 for shader in shaders if not shader["launches"])
+            peak = max((shader["peak_gib"] for shader in shaders), default=0)
             print(f"\n{name} ({known[name].product}): {passed_over} shapes passed over for spills")
+            print(f"Compiling took up to {peak:.1f} GiB of memory.", flush=True)
+            failures += [f"{name}: compiling takes too much memory"] * (peak > _MOST_GIB)
             for shader, row in zip(used, print_table(map(_row, used)), strict=True):
                 where = f"{name}: {row['workload']}: {row['computes']}"
                 failures += [f"{where} {fault}" for fault in faults_of(name, shader, row)]

@@ -8,6 +8,7 @@ import itertools
 import json
 import os
 import re
+import resource
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -140,18 +141,22 @@ def main() -> None:
     adapter = importlib.import_module("flash_ext.vulkan").get_device_properties()
     if "radv" in adapter.driver and adapter.shares_graphics_queue:
         sys.exit("AMD's chips have a queue for compute alone, but the graphics queue was chosen")
-    labels = [""] * len(native.compiled_shaders(0))
+    notes: list[dict[str, object]] = [{"workload": ""}] * len(native.compiled_shaders(0))
     limits = importlib.import_module("flash_ext.vulkan").get_device_properties().limits
     limits.inspects_all = True
     native.set_limits(0, limits)
     for label, run in workloads("--quick" in sys.argv):
         if re.search(sys.argv[1], label):
             run()
-        labels += [label] * (len(native.compiled_shaders(0)) - len(labels))
+        note = {
+            "workload": label,
+            "peak_gib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20,
+        }
+        notes += [note] * (len(native.compiled_shaders(0)) - len(notes))
     fields = ("name", "variant", "flavour", "tiling", "statistics", "spills", "launches")
     shaders = [
-        {"workload": label, **{field: getattr(shader, field) for field in fields}}
-        for label, shader in zip(labels, native.compiled_shaders(0), strict=True)
+        {**note, **{field: getattr(shader, field) for field in fields}}
+        for note, shader in zip(notes, native.compiled_shaders(0), strict=True)
     ]
     print(json.dumps(shaders), flush=True)
     os._exit(0)  # nothing ran, so there is nothing to wait for or to save

@@ -2,29 +2,39 @@
 
 import array
 import collections
+import functools
+import itertools
 from enum import IntEnum
 
 _HEADER_WORDS, _ID_BOUND = 5, 3
 _SPEC_ID, _WORKGROUP, _PLACEHOLDER = 1, 4, 70000
+_MANY_CALLS = 8
 _NON_PRIVATE, _MAKE_AVAILABLE_AND_VISIBLE = 0x20, 0x6000
 
 
 class Op(IntEnum):
     SOURCE = 3
+    TYPE_BOOL = 20
     TYPE_INT = 21
     TYPE_POINTER = 32
+    CONSTANT_TRUE = 41
     CONSTANT = 43
     SPEC_CONSTANT = 50
+    FUNCTION = 54
     FUNCTION_PARAMETER = 55
+    FUNCTION_CALL = 57
     VARIABLE = 59
     LOAD = 61
     STORE = 62
     ACCESS_CHAIN = 65
     DECORATE = 71
     CONTROL_BARRIER = 224
+    SELECTION_MERGE = 247
+    LABEL = 248
     BRANCH = 249
     BRANCH_CONDITIONAL = 250
     SWITCH = 251
+    UNREACHABLE = 255
     TYPE_MATRIX = 4456
     MATRIX_LOAD = 4457
     MATRIX_STORE = 4458
@@ -95,9 +105,43 @@ class Module:
         constants = {constant[2]: constant for constant in self._all(Op.CONSTANT)}
         for barrier in self._all(Op.CONTROL_BARRIER):
             _, kind, _, semantics = constants[barrier[3]]
-            barrier[3] = self._header[_ID_BOUND]
-            self._header[_ID_BOUND] += 1
+            barrier[3] = self._new_id()
             self._declare([Op.CONSTANT, kind, barrier[3], semantics | _MAKE_AVAILABLE_AND_VISIBLE])
+
+    def scope_large_functions(self) -> None:
+        """Puts the body of each function that makes many calls under `if (true)`.
+
+        AMD's Mesa driver inlines every call of a shader with matrices, and then copies all that it
+        knows of the variables at each branch, which takes it gigabytes. It forgets at a branch's
+        end what it learnt inside.
+        """
+        starts = [at for at, each in enumerate(self._instructions) if each[0] == Op.FUNCTION]
+        bodies = [self._instructions[a:b] for a, b in itertools.pairwise([*starts, None])]
+        callees = {b[0][2]: [each[3] for each in b if each[0] == Op.FUNCTION_CALL] for b in bodies}
+
+        @functools.cache
+        def calls_under(function: int) -> int:
+            return sum(1 + calls_under(callee) for callee in callees[function])
+
+        true = self._new_id()
+        self._instructions[starts[0] :] = [[Op.CONSTANT_TRUE, self._all(Op.TYPE_BOOL)[0][1], true]]
+        for body in bodies:
+            if calls_under(body[0][2]) >= _MANY_CALLS:
+                first = next(at for at, each in enumerate(body) if each[0] == Op.LABEL)
+                code = next(at for at in range(first + 1, len(body)) if body[at][0] != Op.VARIABLE)
+                inside, after = body[first][1], self._new_id()
+                body[first] = [Op.LABEL, self._new_id()]
+                body[-1:-1] = [[Op.LABEL, after], [Op.UNREACHABLE]]
+                body[code:code] = [
+                    [Op.SELECTION_MERGE, after, 0],
+                    [Op.BRANCH_CONDITIONAL, true, inside, after],
+                    [Op.LABEL, inside],
+                ]
+            self._instructions += body
+
+    def _new_id(self) -> int:
+        self._header[_ID_BOUND] += 1
+        return self._header[_ID_BOUND] - 1
 
     def _all(self, *opcodes: Op) -> list[list[int]]:
         return [instruction for instruction in self._instructions if instruction[0] in opcodes]

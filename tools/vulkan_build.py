@@ -110,6 +110,7 @@ def _compile(compiler: Path, module: str, flavour: str, target: Path) -> None:
     if flavour.endswith("matrix"):
         code.specialise_matrix_shapes()
         code.order_shared_memory()
+        code.scope_large_functions()
     unfinished.write_bytes(code.to_bytes())
     unfinished.replace(target)
 

@@ -67,6 +67,20 @@ def test_calls_where_torch_is_as_fast_stay_torchs():
     assert products_of(flash_ext.convert(nn.Linear(8, 8).bfloat16()), X[0, :, :8]) == 0
 
 
+@pytest.mark.parametrize(("width", "products"), [(512, 2), (256, 0)])
+def test_large_weights_train_on_our_product_however_few_the_rows(width, products):
+    with (
+        mock.patch.object(_C, "is_amd", return_value=True),
+        mock.patch.object(_C, "selected_isa", return_value="avx2"),
+        mock.patch.object(torch.backends.mkl, "is_available", return_value=True),
+    ):
+        tuning.choose_products(_C)
+    theirs, x = nn.Linear(width, width), torch.randn(3, width, requires_grad=True)
+    ours = flash_ext.convert(copy.deepcopy(theirs))
+    assert products_of(outcome, ours, x) == products  # the weight's own gradient is too thin
+    torch.testing.assert_close(outcome(ours, x), outcome(theirs, x))
+
+
 @pytest.mark.parametrize(
     "duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))]
 )

@@ -15,14 +15,18 @@ static const int SEEN_PER_LANE = ELEMENTS / ROWS_PER_LANE;
 // Where a lane's `index`-th own row and streamed row lie, counted on through the next fragments.
 int alongM(int index, uint by) { return dealt(index, by / N_LANES, M_LANES, M_RUN); }
 int alongN(int index, uint by) { return dealt(index, by % N_LANES, N_LANES, N_RUN); }
-int ownAt(int index, uint by) { return TRANSPOSED != 0 ? alongN(index, by) : alongM(index, by); }
-int seenAt(int index, uint by) { return TRANSPOSED != 0 ? alongM(index, by) : alongN(index, by); }
+int ownAt(int index, uint by) {
+  return select(TRANSPOSED != 0, alongN(index, by), alongM(index, by));
+}
+int seenAt(int index, uint by) {
+  return select(TRANSPOSED != 0, alongM(index, by), alongN(index, by));
+}
 
 // Those two indices for an element of a fragment.
 int2 indicesOf(int element) {
   const int down = M / M_LANES, m = element / N_RUN % down;
   const int n = element % N_RUN + element / (N_RUN * down) * N_RUN;
-  return TRANSPOSED != 0 ? int2(n, m) : int2(m, n);
+  return select(TRANSPOSED != 0, int2(n, m), int2(m, n));
 }
 
 groupshared MATRIX_ELEMENT handedOver[(HANDOVER + 1) / 2 * (THREADS * ELEMENTS - 1) + 1];
@@ -34,8 +38,8 @@ struct Factor {
 
   [mutating] void set(int element, MATRIX_ELEMENT value) {
     // The length guards a layout that is about to fail its check.
-    if (TRANSPOSED != 0 && element < Right.GetLength()) right[element] = value;
-    if (TRANSPOSED == 0 && element < Left.GetLength()) left[element] = value;
+    if (and(TRANSPOSED != 0, element < Right.GetLength())) right[element] = value;
+    if (and(TRANSPOSED == 0, element < Left.GetLength())) left[element] = value;
   }
 
   [mutating] void clear() {

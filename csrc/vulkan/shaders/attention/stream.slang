@@ -20,7 +20,7 @@ static uint unknownZero = 0;
 #include "team.slang"
 
 bool byKey() { return ROLE > kQueryGradient; }
-int widthOf(int operand) { return operand == 0 ? KEY_WIDTH : VALUE_WIDTH; }
+int widthOf(int operand) { return select(operand == 0, KEY_WIDTH, VALUE_WIDTH); }
 int columnsOf(int operand) { return operand == 0 ? args.key_width : args.value_width; }
 int maskType(int mask) { return (options() >> kMaskOptions + 4 * mask & 15) - 1; }
 
@@ -137,11 +137,11 @@ struct Stream {
   int startOf(int tile) { return origin + tile * SIDE; }
 
   Area areaOf(int operand) {
-    const bool turned = TURNS != 0 && ROLE == kForward;
+    const bool turned = and(TURNS != 0, ROLE == kForward);
     const int keySlots = Area(0, SIDE, KEY_WIDTH, false).end();
     const int slots = Area(keySlots, SIDE, VALUE_WIDTH, turned).end();
     const int start = buffer * slots + operand * keySlots;
-    return Area(start, SIDE, widthOf(operand), turned && operand == 1);
+    return Area(start, SIDE, widthOf(operand), and(turned, operand == 1));
   }
 
   int coverOf(int mask, int tile) {

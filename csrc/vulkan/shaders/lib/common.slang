@@ -65,10 +65,13 @@ int ceilDiv(int n, int step) { return (n + step - 1) / step; }
 real larger(real a, real b) { return isNan(a) || a > b ? a : b; }
 real smaller(real a, real b) { return isNan(a) || a < b ? a : b; }
 
+// Small functions that are inlined hundreds of times have no branch, not even a `?:` or an `&&`.
+// Drivers take memory and time for each one before they see that its condition is constant.
 int sizeOf(int type) {
-  if (type == kFloat64 || type == kInt64) return 8;
-  if (type == kFloat32 || type == kInt32) return 4;
-  return type == kFloat16 || type == kBFloat16 || type == kInt16 ? 2 : 1;
+  const int ofEight = 1 << 2 * kFloat64 | 1 << 2 * kInt64;
+  const int ofFour = 1 << 2 * kFloat32 | 1 << 2 * kInt32;
+  const int ofTwo = 1 << 2 * kFloat16 | 1 << 2 * kBFloat16 | 1 << 2 * kInt16;
+  return 1 << (3 * ofEight + 2 * ofFour + ofTwo >> (2 * type & 31) & 3);
 }
 
 // The two 16-bit numbers in a word. This needs no half-precision arithmetic.

@@ -6,7 +6,7 @@
 #define DECLARE_CONSTANT(number, name, field) [vk::constant_id(number)] const int name = 1;
 FLASH_TILE_CONSTANTS(DECLARE_CONSTANT)
 
-int options() { return OPTIONS == kAnyOptions ? args.options : OPTIONS; }
+int options() { return select(OPTIONS == kAnyOptions, args.options, OPTIONS); }
 bool has(int option) { return (options() & option) != 0; }
 
 // The steps that one split takes in this round, out of a sum of `total`, as [x, y).

@@ -76,7 +76,7 @@ struct Lines {
   }
 
   bool holds(int line, int col) {
-    return (limit.x == kNoLimit || line < limit.x) && (limit.y == kNoLimit || col < limit.y);
+    return and(or(limit.x == kNoLimit, line < limit.x), or(limit.y == kNoLimit, col < limit.y));
   }
   uint offsetOf(int line, int col) { return line * stride + col * sizeOf(TYPE); }
 

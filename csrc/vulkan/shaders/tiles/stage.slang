@@ -20,8 +20,8 @@ struct Area {
   bool turned;
 
 #ifdef MATRIX_ELEMENT
-  int stride() { return matrixSlots(1, turned ? lines : width); }
-  int end() { return start + (turned ? width : lines) * stride(); }
+  int stride() { return matrixSlots(1, select(turned, lines, width)); }
+  int end() { return start + select(turned, width, lines) * stride(); }
   real element(uint line, uint col) {
     const uint along = turned ? line : col;
     const uint word = tiles[start + (turned ? col : line) * stride() + along / 8][along / 2 % 4];
@@ -41,17 +41,17 @@ struct Area {
   int end() { return start + plainSlots(lines, width); }
 #endif
 
-  int count() { return lines * width / (turned ? 16 : PIECE); }
-  int turnOf(int k) { return turned ? k / 2 : k; }
+  int count() { return lines * width / select(turned, 16, PIECE); }
+  int turnOf(int k) { return select(turned, k / 2, k); }
   bool carries(int k) {
-    const int first = turnOf(k) * THREADS;
-    return first + THREADS <= count() || (first < count() && first + thread < count());
+    const int first = turnOf(k) * THREADS, all = count();
+    return or(first + THREADS <= all, and(first < all, first + thread < all));
   }
   // The line and column at which a thread's k-th piece starts.
   int2 placeOf(int k) {
-    const uint index = turnOf(k) * THREADS + thread, across = width / (turned ? 2 : PIECE);
-    if (turned) return int2(index / across * 8 + k % 2 * 4, index % across * 2);
-    return int2(index / across, index % across * PIECE);
+    const uint index = turnOf(k) * THREADS + thread, step = select(turned, 2, PIECE);
+    const uint line = index / (width / step), col = index % (width / step) * step;
+    return int2(select(turned, line * 8 + k % 2 * 4, line), col);
   }
 };
 
@@ -64,7 +64,7 @@ struct Stage {
   [mutating] void aim(Area area, Lines from) {
     stride = from.stride;
     EACH(k, STAGED_PIECES) {
-      const int2 at = min(area.placeOf(k), from.limit - int2(1, area.turned ? 2 : PIECE));
+      const int2 at = min(area.placeOf(k), from.limit - int2(1, select(area.turned, 2, PIECE)));
       offsets[k] = from.offsetOf(at.x, at.y);
     }
   }
@@ -73,12 +73,13 @@ struct Stage {
   [mutating] void fetch(Area area, Lines from) {
     EACH(k, STAGED_PIECES) {
       const int2 at = area.placeOf(k);
+      const bool isCarried = area.carries(k);
       Piece piece = Piece(0);
-      if (area.carries(k) && !area.turned && from.holds(at.x, at.y))
+      if (and(and(isCarried, !area.turned), from.holds(at.x, at.y)))
         piece = loadPiece(from.isPaged ? from.addressOf(at.x, at.y) : from.corner + offsets[k]);
 #ifdef MATRIX_ELEMENT
       [ForceUnroll] for (int i = 0; i < 4; ++i) {
-        if (area.carries(k) && area.turned && from.holds(at.x + i, at.y))
+        if (and(and(isCarried, area.turned), from.holds(at.x + i, at.y)))
           piece[i] = *(uint*)(from.isPaged ? from.addressOf(at.x + i, at.y)
                                            : from.corner + i * stride + offsets[k]);
       }
@@ -91,7 +92,7 @@ struct Stage {
     EACH(k, STAGED_PIECES) {
       const int2 at = area.placeOf(k);
 #ifdef MATRIX_ELEMENT
-      if (area.carries(k) && area.turned) {
+      if (and(area.carries(k), area.turned)) {
         const uint4 upper = pieces[k & ~1], lower = pieces[min(k | 1, STAGED_PIECES - 1)];
         const uint4 even = uint4(upper.xz, lower.xz), odd = uint4(upper.yw, lower.yw);
         tiles[area.start + (at.y + k % 2) * area.stride() + uint(at.x) / 8] =
