@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from harness import use_backend
 from oracle import check, operands, random
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -265,3 +266,20 @@ def test_many_small_weights_after_a_large_one_still_count(backend):
     q, k = torch.zeros(32, 1).to(backend), torch.zeros(192, 1).to(backend)
     _, lse = attention(q, k, k, bias.to(backend), return_lse=True)
     assert (lse.cpu() - bias.double().logsumexp(0)).abs().max() < 2e-6
+
+
+@pytest.mark.parametrize("isa", flash_ext._C.supported_isas())
+@pytest.mark.parametrize("dtype", DTYPES[:3])
+def test_each_way_to_cover_a_product_with_register_tiles(isa, dtype):
+    with use_backend(isa) as device:
+        for queries, width in [
+            (1, 57),
+            (1, 200),
+            (2, 100),
+            (7, 72),
+            (13, 32),
+            (20, 40),
+            (140, 300),
+        ]:
+            q, k, v = (random(1, 2, n, width, dtype=dtype) for n in (queries, 135, 135))
+            check(device, q, k, v)

@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers as hf
 from harness import runs_kernel
-from test_huggingface import CONFIGS, SIZES, tiny
+from paired_models import CONFIGS, SIZES, tiny
 
 from flash_ext.huggingface import batching
 

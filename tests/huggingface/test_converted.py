@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 from harness import run_python, runs_kernel
-from test_huggingface import CONFIGS, assert_same, batch, outcome
+from paired_models import CONFIGS, assert_same, batch, outcome
 
 import flash_ext
 from flash_ext import _C
