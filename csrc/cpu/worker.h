@@ -28,9 +28,7 @@ class Worker {
   Worker(const Problem& problem, const Schedule& schedule, bool guarded)
       : problem_(problem),
         block_(schedule.block()),
-        products_(block_,
-                  {problem.dtype(), std::min({block_.queries, block_.keys, problem.longest(false)}),
-                   schedule.input_bytes()}),
+        products_(block_, {problem.dtype(), schedule.input_bytes()}),
         dropout_(problem.dropout, block_.keys),
         scores_(block_.keys, std::min(block_.queries, kPanel)),
         keys_(block_.keys, problem.key_width()),
@@ -46,6 +44,7 @@ class Worker {
   void start_task(const Task& task) {
     task_ = task;
     nears_end_ = false;
+    products_.lookahead.expect_reuse(std::min(partners(), block_.keys));
     key_.start_head(task.head);
     value_.start_head(task.head);
     queries_.pack(problem_.query.at(task.head).block(task.queries), problem_.scale,

@@ -34,7 +34,7 @@ class alignas(kCacheLine) BlockedProduct {
       : job_(job),
         depth_(block.depth),
         in_place_(job.out.dtype == kDTypeOf<T> && job.out.cols % kLanes<T> == 0),
-        lookahead_({job.out.dtype, block.rows}),
+        lookahead_({job.out.dtype}, block.rows),
         left_(block.rows, block.depth),
         right_(block.depth * kPanelCols),
         bias_(1, block.cols),

@@ -9,8 +9,7 @@ namespace {
 // A model reads many such weights between two uses of these.
 inline Traffic traffic_of(const Matmul& job) {
   constexpr double kLayers = 16;
-  return {job.out.dtype, job.out.rows,
-          kLayers * job.right.rows * job.right.cols * size_of(job.right.dtype)};
+  return {job.out.dtype, kLayers * job.right.rows * job.right.cols * size_of(job.right.dtype)};
 }
 
 // These two are for a `Matmul` that `has_few_rows`. Their interface is that of BlockedProduct.
@@ -56,7 +55,7 @@ class FewRowsAlongSum {
 
  private:
   const Matmul& job_;
-  Lookahead lookahead_{traffic_of(job_)};
+  Lookahead lookahead_{traffic_of(job_), job_.out.rows};
   RowBuffer<T> left_, tile_, sums_, bias_;
 };
 
@@ -104,7 +103,7 @@ class FewRowsAcrossSum {
 
  private:
   const Matmul& job_;
-  Lookahead lookahead_{traffic_of(job_)};
+  Lookahead lookahead_{traffic_of(job_), job_.out.rows};
   RowBuffer<T> left_, edge_, sums_;
 };
 

@@ -9,7 +9,6 @@ namespace {
 // What a job reads.
 struct Traffic {
   DType dtype;
-  Index reuse;  // the multiply-adds in which each element takes part
   double bytes = 0;
 };
 
@@ -28,15 +27,19 @@ class Lookahead {
   };
 
  public:
-  // With little reuse, memory sets the speed, and it serves best an even stream at the pace of the
-  // reading. A core drops the requests for which its queue has no room, so those that go as far as
-  // main memory are then made twice.
-  explicit Lookahead(Traffic traffic)
-      : interval_(traffic.reuse < kCell
-                      ? std::max<Index>(traffic.reuse, 1) * kStepBytes / size_of(traffic.dtype)
-                      : 24 * std::min<Index>(traffic.reuse, 128)),
-        repeats_(traffic.reuse < kCell && traffic.bytes > kLastLevelBytes) {
+  explicit Lookahead(Traffic traffic, Index reuse = 1)
+      : step_elements_(kStepBytes / size_of(traffic.dtype)),
+        is_far_(traffic.bytes > kLastLevelBytes) {
     blocks_[0] = {};
+    expect_reuse(reuse);
+  }
+
+  // `reuse` is how many multiply-adds each element takes part in. With few, memory sets the speed,
+  // and it serves best an even stream at the pace of the reading. A core drops the requests for
+  // which its queue has no room, so those that go as far as main memory are then made twice.
+  void expect_reuse(Index reuse) {
+    interval_ = std::clamp<Index>(reuse, 1, 128) * (reuse < kCell ? step_elements_ : 24);
+    repeats_ = reuse < kCell && is_far_;
   }
 
   // Marks the blocks so far as ones that `clear` can be told to keep.
@@ -54,7 +57,9 @@ class Lookahead {
     const Index row_bytes = (rows == 1 ? block.rows : 1) * block.cols * size;
     blocks_[++count_] = {{start, start + row_bytes}, rows, row_bytes, block.row_stride * size};
     credit_ = 0;
-    if (repeats_) behind_ = rows == 1 ? kLag : ceil_div(kLag, row_bytes) * block.row_stride * size;
+    behind_ = !repeats_   ? 0
+              : rows == 1 ? kLag
+                          : ceil_div(kLag, row_bytes) * block.row_stride * size;
   }
 
   // A loop holds one of these in registers, and tells it of its multiply-adds. It asks for a few
@@ -98,8 +103,8 @@ class Lookahead {
   };
 
  private:
-  Index count_ = 0, pinned_ = 0, credit_ = 0, behind_ = 0, interval_;
-  bool repeats_;
+  Index count_ = 0, pinned_ = 0, credit_ = 0, behind_ = 0, interval_ = 0, step_elements_;
+  bool is_far_, repeats_ = false;
   // The first is empty. The others are enough for two blocks of keys and values, in pages of 8.
   std::array<Pending, 112> blocks_;
 };

@@ -36,7 +36,7 @@ class TileUnit {
     Lookahead::Pace pace(lookahead);
     for (Index i = 0; i < size.rows; i += 2 * kSide) {
       for (Index j = 0; j < cols; j += 2 * kSide) {
-        pace.after(size.depth * kSide * kSide);  // as many as a vector unit does in that time
+        pace.after(4 * kSide * kSide * size.depth);
         zero_tile<0>(), zero_tile<1>(), zero_tile<2>(), zero_tile<3>();
         for (Index d = 0; d < size.depth; d += kSide) {
           load_square<4>(left, i, d), load_square<6>(right, d, j);
