@@ -11,7 +11,7 @@ namespace flash::cpu {
 namespace {
 
 // Longer sums repay a register tile's start and end. Narrow tiles pass over a block of values many
-// times, so there it has to stay in the first-level cache. The tiles' heights divide these.
+// times, so there it has to stay in the first-level cache.
 constexpr Index kMostKeysPerBlock = 192, kKeysPerBlock = kHasWideTiles ? kMostKeysPerBlock : 128;
 
 template <class Products>

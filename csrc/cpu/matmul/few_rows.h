@@ -67,7 +67,7 @@ class FewRowsAcrossSum {
  public:
   static Extent choose_block(const Matmul& job, int workers) {
     const Index cols = std::min(ceil_div(job.out.cols, workers), kMostCols);
-    return {job.out.rows, round_up(cols, kTileVectors * kLanes<T>), job.left.cols};
+    return {job.out.rows, round_up(cols, kBusyAccumulators * kLanes<T>), job.left.cols};
   }
 
   FewRowsAcrossSum(const Matmul& job, Extent block)

@@ -57,9 +57,10 @@ class Lookahead {
     const Index row_bytes = (rows == 1 ? block.rows : 1) * block.cols * size;
     blocks_[++count_] = {{start, start + row_bytes}, rows, row_bytes, block.row_stride * size};
     credit_ = 0;
-    behind_ = !repeats_   ? 0
-              : rows == 1 ? kLag
-                          : ceil_div(kLag, row_bytes) * block.row_stride * size;
+    behind_ = 0;
+    // The first repeats fall before the block, which a short one does not repay.
+    if (repeats_ && rows * row_bytes >= 4 * kLag)
+      behind_ = rows == 1 ? kLag : ceil_div(kLag, row_bytes) * block.row_stride * size;
   }
 
   // A loop holds one of these in registers, and tells it of its multiply-adds. It asks for a few
@@ -73,11 +74,13 @@ class Lookahead {
     }
 
     FLASH_INLINE void after(Index multiply_adds) {
-      for (credit_ -= multiply_adds; credit_ < 0; credit_ += owner_.interval_) {
-        fetch(row_.begin);
-        if (owner_.behind_) fetch(row_.begin - owner_.behind_);
-        if ((row_.begin += kStepBytes) < row_.end) [[likely]]
+      for (credit_ -= multiply_adds; credit_ < 0;) {
+        const Index left = row_.end - row_.begin;
+        if (left > kStepBytes) [[likely]] {
+          fetch(kStepBytes);
           continue;
+        }
+        fetch(left);
         Pending& block = owner_.blocks_[owner_.count_];
         block.row = {row_.end + block.stride - block.row_bytes, row_.end + block.stride};
         owner_.count_ -= --block.rows == 0;
@@ -86,10 +89,16 @@ class Lookahead {
     }
 
    private:
-    FLASH_INLINE static void fetch(Index address) {
-      FLASH_UNROLL for (Index at = 0; at < kStepBytes; at += kCacheLine) {
-        __builtin_prefetch(reinterpret_cast<const void*>(address + at), 0, 2);
-      }
+    FLASH_INLINE void fetch(Index bytes) {
+      const auto request = [bytes](Index address) FLASH_LAMBDA {
+        FLASH_UNROLL for (Index at = 0; at < kStepBytes; at += kCacheLine) {
+          if (at < bytes) __builtin_prefetch(reinterpret_cast<const void*>(address + at), 0, 2);
+        }
+      };
+      request(row_.begin);
+      if (owner_.behind_) request(row_.begin - owner_.behind_);
+      row_.begin += bytes;
+      credit_ += bytes == kStepBytes ? owner_.interval_ : owner_.interval_ * bytes / kStepBytes;
     }
 
     FLASH_INLINE void take_row() {

@@ -61,7 +61,11 @@ FLASH_INLINE Pack<T, kSize> iota() {
 // Lane l of the result is lane `Source::of(l)` of a followed by b.
 template <class Source, class V, int... kLane>
 FLASH_INLINE V shuffle(V a, V b, std::integer_sequence<int, kLane...>) {
+#if __has_builtin(__builtin_shufflevector)
   return __builtin_shufflevector(a, b, Source::of(kLane)...);
+#else
+  return __builtin_shuffle(a, b, decltype(a < b){Source::of(kLane)...});
+#endif
 }
 
 // Runs of kRun lanes, from a and b in turn: their even runs, or their odd ones.
