@@ -67,6 +67,8 @@ bool Device::is_any_open() {
 
 bool Device::is_forked() { return forked; }
 
+bool Device::is_open(int index) { return open_devices[index] != nullptr; }
+
 void Device::finish_all() {
   for (Device* device : open_devices) {
     if (!device || forked) continue;

@@ -22,6 +22,7 @@ class Device {
   // The open device whose pinned memory this is, or null.
   static Device* pinning(const void* data);
   static bool is_any_open();
+  static bool is_open(int index);
   // Whether this process was forked from one that had a device open.
   static bool is_forked();
   // Lets pending work end, before the process does, and saves the pipeline caches.

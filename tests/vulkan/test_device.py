@@ -275,6 +275,24 @@ def test_a_forked_child_and_a_lost_device():
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("attempt", range(3))  # each loses the race about half the time
+def test_a_program_may_end_with_a_backward_whose_thread_lags(attempt):
+    run_python("""
+        import os, pathlib, torch, flash_ext.vulkan
+        x = torch.ones(1, 2, 5, 8, device="vulkan", requires_grad=True)
+        def step():
+            torch.autograd.grad(flash_ext.scaled_dot_product_attention(x, x, x), x, x.detach())
+        step()
+        core = [min(os.sched_getaffinity(0))]
+        for thread in pathlib.Path("/proc/self/task").iterdir():
+            os.sched_setaffinity(int(thread.name), core)
+            if "autograd" in (thread / "comm").read_text():
+                os.sched_setscheduler(int(thread.name), os.SCHED_IDLE, os.sched_param(0))
+        step()
+    """)
+
+
+@pytest.mark.long
 def test_the_pipeline_cache_survives_damage_and_work_may_be_pending_at_exit(tmp_path):
     code = """
         import torch, flash_ext.vulkan

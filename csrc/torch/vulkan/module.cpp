@@ -2,6 +2,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/Exceptions.h>
+#include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/engine.h>
 
 #include "torch/python_call.h"
@@ -16,12 +17,28 @@ namespace {
 
 // Autograd counts the devices once, when the first backward starts its threads.
 struct EngineState : torch::autograd::Engine {
+  static bool has_threads() {
+    return bool(get_default_engine().*&EngineState::thread_pool_shared_);
+  }
   static bool lacks_queues(std::size_t devices) {
-    const Engine& engine = get_default_engine();
-    return engine.*&EngineState::thread_pool_shared_ &&
-           (engine.*&EngineState::device_ready_queues_).size() < devices;
+    return has_threads() &&
+           (get_default_engine().*&EngineState::device_ready_queues_).size() < devices;
   }
 };
+
+// A device's autograd thread lets go of a backward's Python objects only after its caller has gone
+// on. Once Python has begun to shut down, that aborts the process. So each thread is first given an
+// empty backward, which holds no such object.
+void outwait_autograd() {
+  if (!EngineState::has_threads() || Device::is_forked()) return;
+  const c10::InferenceMode ordinary(false);
+  for (int index = 0; index < std::ssize(adapters().usable); ++index) {
+    if (!Device::is_open(index)) continue;
+    const at::Device where(at::kPrivateUse1, static_cast<at::DeviceIndex>(index));
+    const auto nothing = [&] { return at::empty({0}, at::TensorOptions(where)); };
+    torch::autograd::backward({nothing().requires_grad_()}, {nothing()});
+  }
+}
 
 // Runs `function(queue, allocator)` without the GIL, with torch's kinds of exception.
 template <class Function>
@@ -47,7 +64,10 @@ PYBIND11_MODULE(_vulkan, module) {
   module.def("is_forked", Device::is_forked);
   module.def("current_device", [] { return int(device::current_device()); });
   module.def("set_device", [](int index) { device::current_device() = index; });
-  module.def("finish", torch::wrap_pybind_function_no_gil(Device::finish_all));
+  module.def("finish", torch::wrap_pybind_function_no_gil([] {
+               Device::finish_all();
+               outwait_autograd();
+             }));
 
   module.def("synchronize", [](int index) {
     on_device(index, [](Queue& queue, Allocator&) { queue.synchronize(); });
