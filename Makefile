@@ -11,9 +11,10 @@ export PATH := $(abspath $(BIN)):$(PATH)
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest
 NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cpp')
 SOURCES := $(shell find csrc -type f) flash_ext/_problem.py \
-  tools/argument_header.py tools/spirv.py tools/vulkan_build.py
+  $(addprefix tools/,argument_header.py native_build.py spirv.py toolchains.py vulkan_build.py)
 
-.PHONY: demo test test-long test-download test-native test-install gpu-compile gpu-report bench lint format build clean
+.PHONY: demo test test-long test-download test-native test-install test-windows test-cross
+.PHONY: gpu-compile gpu-report bench lint format build wheels clean
 
 demo: build ## TEXT=file trains on your own text
 	$(BIN)/python examples/train_characters.py --device $(DEVICE) $(if $(TEXT),"$(TEXT)")
@@ -37,6 +38,12 @@ test-native:
 test-install: build $(VENV)/requirements-dev.done
 	$(BIN)/python tools/check_install.py $(ARGS)
 
+test-windows: build $(VENV)/requirements-dev.done ## under Wine; needs micromamba
+	$(BIN)/python -m tools.windows test $(ARGS)
+
+test-cross: $(VENV)/requirements.done $(VENV)/requirements-dev.done ## needs micromamba
+	$(BIN)/python -m tools.cross_check
+
 gpu-compile: build ## ARGS names chips, --quick, or --only PATTERN
 	$(BIN)/python -m tools.gpu_compile $(ARGS)
 
@@ -59,6 +66,10 @@ format: $(VENV)/requirements-dev.done
 
 build: $(VENV)/build.done
 
+wheels: $(VENV)/requirements.done $(VENV)/requirements-dev.done ## for Linux and Windows, into dist
+	$(BIN)/python -m build --no-isolation --wheel
+	$(BIN)/python -m tools.windows wheel
+
 clean:
 	rm -rf build flash_ext/*.so flash_ext/vulkan/*.so flash_ext/vulkan/generated $(VENV)/build.done
 
@@ -70,12 +81,10 @@ $(VENV)/%.done: %.txt | $(BIN)/python
 	@$(BIN)/python -m pip install --quiet -r requirements.txt -r $<
 	@touch $@
 
-# In place, so that ninja recompiles only what changed. Torch has ninja print whole command lines,
-# which sed cuts down to their files. A .pth file makes the checkout importable.
+# In place, so that ninja recompiles only what changed. A .pth file makes the checkout importable.
 $(VENV)/build.done: $(SOURCES) setup.py $(VENV)/requirements.done
 	@echo "Compiling the shaders and the extensions. The first build takes a few minutes."
-	@$(BIN)/python setup.py --quiet build_ext --inplace \
-	  | sed -uE 's|^(\[[0-9]+/[0-9]+\]) .* -c .*/(csrc/[^ ]+\.cpp) -o .*|\1 \2|'
+	@$(BIN)/python setup.py --quiet build_ext --inplace
 	@$(BIN)/python -c "import os, site; print(os.getcwd(), file=open(site.getsitepackages()[0] + '/flash_ext.pth', 'w'))"
 	@touch $@
 

@@ -4,10 +4,12 @@ import ctypes
 import functools
 import gc
 import importlib
+import math
 import os
 import platform
 import re
 import statistics
+import sys
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -70,7 +72,9 @@ def _status_mib(field: str) -> float:
 
 
 def peak_mib(run: Run) -> float:
-    """How far resident memory rises during a run, results included. Needs Linux and glibc."""
+    """How far resident memory rises during a run, results included. Only Linux can tell."""
+    if sys.platform != "linux":
+        return math.nan
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
@@ -81,24 +85,22 @@ def peak_mib(run: Run) -> float:
 
 @functools.cache
 def fma_limit(threads: int, float64: bool) -> float:
-    """FLOP/s of bare multiply-adds on the fastest instruction set, on all threads at once."""
-    selected = _C.selected_isa()
-    _C.select_isa(_C.supported_isas()[0])
-    threads = min(threads, len(os.sched_getaffinity(0)))
+    """FLOP/s of bare multiply-adds on the selected instruction set, on all threads at once."""
+    threads = min(threads, os.cpu_count() or 1)
     with ThreadPoolExecutor(threads) as pool:
         rounds = []
         for _ in range(12):
             start = time.perf_counter()
             done = sum(pool.map(lambda _: _C.multiply_adds(4e9, float64), range(threads)))
             rounds.append(done / (time.perf_counter() - start))
-    _C.select_isa(selected)
     return max(rounds)
 
 
 def machine() -> dict[str, object]:
-    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    described = Path("/proc/cpuinfo")
+    model = described.exists() and re.search(r"model name\s*: (.*)", described.read_text())
     return {
-        "processor": model[1] if model else platform.machine(),
+        "processor": model[1] if model else platform.processor(),
         "instruction_set": _C.selected_isa(),
         "threads": torch.get_num_threads(),
         "torch": torch.__version__,

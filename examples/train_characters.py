@@ -23,6 +23,7 @@ from tqdm import tqdm
 import flash_ext
 
 WIDTH, HEADS, LAYERS, BATCH = 96, 4, 2, 8
+STATUS = Path("/proc/self/status")  # where Linux tells of memory
 Layer = type[nn.TransformerEncoderLayer]
 
 
@@ -82,9 +83,7 @@ def train(layer: Layer, text: str, context: int, device: str) -> Iterator[float]
 
 
 def resident_mib(field: str) -> float:
-    """NaN where there is no Linux to ask."""
-    status = Path("/proc/self/status")
-    found = status.exists() and re.search(rf"{field}:\s*(\d+)", status.read_text())
+    found = STATUS.exists() and re.search(rf"{field}:\s*(\d+)", STATUS.read_text())
     return int(found[1]) / 1024 if found else float("nan")
 
 
@@ -139,7 +138,7 @@ def main() -> None:
                 break
     print(f"Loss: {losses[0]:.2f} at first, {losses[-1]:.2f} after {len(losses)} steps\n")
 
-    print(f"{'layer':24}{'tokens/s':>10}{'peak MiB':>10}")
+    print(f"{'layer':24}{'tokens/s':>10}{'peak MiB' * STATUS.exists():>10}")
     for name, layer, device in (
         ("flash_ext", flash_ext.TransformerEncoderLayer, arguments.device),
         ("torch", nn.TransformerEncoderLayer, "cpu"),
@@ -147,7 +146,7 @@ def main() -> None:
         # A process each, so that neither inherits the other's memory.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             speed, memory = pool.submit(measure, layer, text, arguments.context, device).result()
-        print(f"{name + ' on ' + device:24}{speed:10,.0f}{memory:10,.0f}")
+        print(f"{name + ' on ' + device:24}{speed:10,.0f}" + f"{memory:10,.0f}" * STATUS.exists())
 
 
 if __name__ == "__main__":

@@ -1,15 +1,19 @@
 import os
+import sys
+from importlib.util import find_spec
 
 import pytest
 import torch
-from harness import BACKENDS, DEVICES, use_backend, use_device
+from harness import BACKENDS, DEVICES, WHY_NO_VULKAN, use_backend, use_device, vulkan
 from hypothesis import HealthCheck, settings
 from sampling import is_worth_repeating, quick_sample
 
-from flash_ext import vulkan
-
 # FLASH_EXT_EXAMPLES turns the seeded property tests into a long, random search.
 EXAMPLES = os.environ.get("FLASH_EXT_EXAMPLES")
+REQUIRES_VULKAN = bool(os.environ.get("FLASH_EXT_REQUIRE_VULKAN"))  # CI must not pass by skipping
+
+collect_ignore = ["vulkan"] * (vulkan is None and not REQUIRES_VULKAN)
+collect_ignore += ["huggingface"] * (find_spec("transformers") is None and not REQUIRES_VULKAN)
 
 
 def pytest_addoption(parser):
@@ -50,11 +54,10 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("vulkan") and not vulkan.is_available():
-        # CI must not pass by skipping.
-        (pytest.fail if os.environ.get("FLASH_EXT_REQUIRE_VULKAN") else pytest.skip)(
-            vulkan.why_unavailable()
-        )
+    if item.get_closest_marker("vulkan") and WHY_NO_VULKAN:
+        (pytest.fail if REQUIRES_VULKAN else pytest.skip)(WHY_NO_VULKAN)
+    if item.get_closest_marker("linux") and sys.platform != "linux":
+        pytest.skip("needs Linux")
 
 
 @pytest.fixture(autouse=True)

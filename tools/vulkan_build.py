@@ -1,21 +1,22 @@
 """Generates what the Vulkan back end is built from: the API's header, and SPIR-V from Slang."""
 
 import contextlib
-import importlib.util
 import io
 import os
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tools import spirv
+from tools.toolchains import ToolMissingError, package_folder
 
 SHADERS = Path(__file__).resolve().parent.parent / "csrc/vulkan/shaders"
+TOOLS = [Path(__file__), Path(spirv.__file__)]
 
 EXTENSIONS = [
     "KHR_cooperative_matrix",
     "KHR_shader_bfloat16",
     "KHR_pipeline_executable_properties",
+    "KHR_portability_enumeration",
     "EXT_memory_budget",
     "NV_shader_sm_builtins",
     "AMD_shader_core_properties2",
@@ -47,20 +48,9 @@ MODULES = {
 _VARIANTS = {"apart": "-DATTEMPTS_APART", "chain": "-DCHAIN", "rare": "-DRARE"}
 
 
-class ToolMissingError(Exception):
-    """A package that the Vulkan build needs is not installed."""
-
-
-def _package_folder(name: str) -> Path:
-    spec = importlib.util.find_spec(name)
-    if spec is None or spec.origin is None:
-        raise ToolMissingError(f"the package {name} was not installed when flash_ext was built")
-    return Path(spec.origin).parent
-
-
 def generate_header(folder: Path) -> None:
     """Writes vulkan_core.h from Khronos's registry, so that the build needs no SDK."""
-    registry_folder, header = _package_folder("vulkan_object"), folder / "vulkan_core.h"
+    registry_folder, header = package_folder("vulkan_object"), folder / "vulkan_core.h"
     if header.exists() and header.stat().st_mtime > Path(__file__).stat().st_mtime:
         return
     from vulkan_object import cgenerator, reg, vkconventions
@@ -91,7 +81,7 @@ def generate_header(folder: Path) -> None:
     (folder / "vk_platform.h").touch()
 
 
-def _compile(compiler: Path, module: str, flavour: str, target: Path) -> None:
+def compile_shader(compiler: str, module: str, flavour: str, target: str) -> None:
     # The packaged compiler has no optimiser; drivers optimise after specialisation anyway.
     # From SPIR-V 1.4 on it copies structures with OpCopyLogical, which Mesa 22 rejects.
     version = "spirv_1_6" if flavour.endswith("matrix") else "spirv_1_3"
@@ -102,7 +92,7 @@ def _compile(compiler: Path, module: str, flavour: str, target: Path) -> None:
     stem, _, ending = module.rpartition("_")
     flags += [_VARIANTS[ending]] if ending in _VARIANTS else []
     source = SHADERS / f"{stem if ending in _VARIANTS else module}.slang"
-    unfinished = target.with_suffix(".tmp")
+    unfinished = Path(target).with_suffix(".tmp")
     subprocess.run([compiler, source, *FLAVOURS[flavour], *flags, "-o", unfinished], check=True)
     code = spirv.Module(unfinished.read_bytes())
     code.drop_source_language()
@@ -115,20 +105,13 @@ def _compile(compiler: Path, module: str, flavour: str, target: Path) -> None:
     unfinished.replace(target)
 
 
-def compile_shaders(folder: Path) -> None:
-    compiler = _package_folder("slangtorch") / "bin/slangc"
+def find_compiler() -> Path:
+    """PyPI's has no build for macOS, so SLANGC can name another."""
+    compiler = Path(os.environ.get("SLANGC") or package_folder("slangtorch") / "bin/slangc")
     try:
         subprocess.run([compiler, "-v"], check=True, capture_output=True)
     except (OSError, subprocess.CalledProcessError) as error:
         raise ToolMissingError(
             f"the shader compiler did not run when flash_ext was built ({error})"
         ) from error
-    newest = max(
-        path.stat().st_mtime
-        for path in [Path(__file__), Path(spirv.__file__), *SHADERS.rglob("*.*")]
-    )
-    folder.mkdir(parents=True, exist_ok=True)
-    jobs = [(m, f, folder / f"{m}.{f}.spv") for m, flavours in MODULES.items() for f in flavours]
-    stale = [job for job in jobs if not job[2].exists() or job[2].stat().st_mtime < newest]
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(lambda job: _compile(compiler, *job), stale))
+    return compiler

@@ -1,91 +1,53 @@
 #include "cpu/kernels.h"
 
-#if defined(__x86_64__) && defined(__linux__)
-#include <sys/syscall.h>
-#include <unistd.h>
-#endif
-
-#include <stdexcept>
+#include "core/tiles.h"
+#include "cpu/processor.h"
 
 namespace flash::cpu {
-
-extern const Kernels kAmx, kAvx512Bf16, kAvx512, kAvx2, kNeon, kBaseline;
-
 namespace {
 
-struct Isa {
-  const char* name;
-  const Kernels* kernels;
-};
-
-// Whether Linux grants AMX's registers to this process, as it does to torch's own kernels.
-[[maybe_unused]] bool claim_tiles() {
-#if defined(FLASH_AMX_MODEL)
-  return true;
-#elif defined(__x86_64__) && defined(__linux__)
-  constexpr int kRequestPermission = 0x1023, kTileData = 18;
-  return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
-#else
-  return false;
-#endif
+const AttentionKernels& attention_for(const Problem& problem) {
+  const InstructionSet& set = selected_isa();
+  // Few queries are bound by memory and narrow heads by the softmax, so neither repays the
+  // rounding.
+  if (set.pairs && problem.dtype() == DType::kBFloat16 &&
+      std::min(problem.longest(false), problem.key_width()) >= kCell) {
+    ++counters().paired_calls;
+    return *set.pairs;
+  }
+  return problem.dtype() == DType::kFloat64 ? set.kernels->doubles : set.kernels->floats;
 }
 
-const std::vector<Isa>& isas() {
-  static const std::vector<Isa> supported = [] {
-    std::vector<Isa> found;
-#if defined(__x86_64__)
-    __builtin_cpu_init();
-    // Every processor with AVX2 and FMA has F16C, which older compilers cannot ask for.
-    const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-    if (avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
-        __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
-      // Pairs were measured to be faster on AMD's cores, and elsewhere are only a choice.
-      const bool pairs = __builtin_cpu_supports("avx512bf16");
-      if (pairs && claim_tiles()) found.push_back({"amx", &kAmx});
-      if (pairs && is_amd()) found.push_back({"avx512_bf16", &kAvx512Bf16});
-      found.push_back({"avx512", &kAvx512});
-      if (pairs && !is_amd()) found.push_back({"avx512_bf16", &kAvx512Bf16});
-    }
-    if (avx2) found.push_back({"avx2", &kAvx2});
-#elif defined(__aarch64__)
-    found.push_back({"neon", &kNeon});
-#endif
-    found.push_back({"baseline", &kBaseline});
-    return found;
-  }();
-  return supported;
+// Results of width zero cannot show what has reached the logsumexp or a mask's gradient.
+bool shows_nothing_hidden(const Problem& problem, bool is_finite) {
+  return (is_finite && problem.key_width() * problem.value_width() > 0) || !problem.may_hide();
 }
 
-std::atomic<std::size_t> selected{0};
+void zero_dense(const Operand& operand) {
+  const Matrix& slice = operand.layout();
+  const Index elements = (slice.row_stride ? slice.rows : 1) * (slice.col_stride ? slice.cols : 1);
+  if (operand) std::memset(slice.data, 0, operand.slices() * elements * size_of(slice.dtype));
+}
 
 }  // namespace
 
-std::vector<std::string> supported_isas() {
-  std::vector<std::string> names;
-  for (const Isa& isa : isas()) names.push_back(isa.name);
-  return names;
+const Kernels& kernels() { return *selected_isa().kernels; }
+
+// These two run again with the guard on if what is hidden may have reached a result.
+void attention_forward(const Problem& problem, const Threads& threads) {
+  Arena arena;
+  const auto forward = attention_for(problem).forward;
+  if (!shows_nothing_hidden(problem, forward(problem, threads, false)))
+    forward(problem, threads, true);
 }
 
-void select_isa(const std::string& name) {
-  std::string choices;
-  for (std::size_t i = 0; i < isas().size(); ++i) {
-    if (isas()[i].name == name) return selected.store(i);
-    choices += (i ? ", " : "") + std::string(isas()[i].name);
-  }
-  throw std::invalid_argument("instruction set '" + name +
-                              "' is not one that this processor runs: " + choices);
-}
-
-std::string selected_isa() { return isas()[selected].name; }
-
-const Kernels& kernels() { return *isas()[selected].kernels; }
-
-bool is_amd() {
-#if defined(__x86_64__)
-  return __builtin_cpu_is("amd");
-#else
-  return false;
-#endif
+void attention_backward(const Problem& problem, const Gradients& gradients,
+                        const Threads& threads) {
+  Arena arena;
+  const auto backward = attention_for(problem).backward;
+  if (shows_nothing_hidden(problem, backward(problem, gradients, threads, false))) return;
+  for (const Operand& bias : gradients.biases) zero_dense(bias);
+  backward(problem, gradients, threads, true);
 }
 
 Counters& counters() {

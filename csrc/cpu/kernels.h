@@ -1,9 +1,7 @@
-// The CPU kernels' entry points, and the choice between their instruction sets.
+// The CPU kernels' entry points, on the instruction set that is selected.
 #pragma once
 
 #include <atomic>
-#include <string>
-#include <vector>
 
 #include "core/linear.h"
 #include "core/problem.h"
@@ -11,9 +9,17 @@
 
 namespace flash::cpu {
 
+void attention_forward(const Problem& problem, const Threads& threads);
+void attention_backward(const Problem& problem, const Gradients& gradients, const Threads& threads);
+
+// One attempt at each pass. They return whether their results are finite. See guard.h.
+struct AttentionKernels {
+  bool (*forward)(const Problem&, const Threads&, bool guarded);
+  bool (*backward)(const Problem&, const Gradients&, const Threads&, bool guarded);
+};
+
 struct Kernels {
-  void (*forward)(const Problem&, const Threads&);
-  void (*backward)(const Problem&, const Gradients&, const Threads&);
+  AttentionKernels floats, doubles;
   void (*find_idle_rows)(const RowSearch&, const Threads&);
   void (*epilogue)(const Epilogue&, const Threads&);
   void (*matmul)(const Matmul&, const Epilogue&, const Threads&);
@@ -22,13 +28,7 @@ struct Kernels {
   double (*multiply_adds)(double operations, DType);
 };
 
-// The instruction sets that this processor runs, the default first.
-std::vector<std::string> supported_isas();
-// Throws std::invalid_argument for a name that is not among them.
-void select_isa(const std::string& name);
-std::string selected_isa();
 const Kernels& kernels();
-bool is_amd();
 
 // Running totals over all calls, by which tests see what the kernels did.
 struct Counters {

@@ -1,10 +1,10 @@
 #include "cpu/schedule.h"
 
-#include <unistd.h>
-
 #include <thread>
 #include <tuple>
 #include <utility>
+
+#include "core/system.h"
 
 namespace flash::cpu {
 namespace {
@@ -25,11 +25,8 @@ Index even_block(Index length, Index limit, Index step) {
 
 // As many as stay in the second-level cache, with their gradients, at the usual head sizes.
 Index queries_per_block() {
-#ifdef _SC_LEVEL2_CACHE_SIZE
-  static const bool roomy = sysconf(_SC_LEVEL2_CACHE_SIZE) >= 1 << 20;
-  if (roomy) return 512;
-#endif
-  return 256;
+  static const bool roomy = os::second_level_cache_bytes() >= 1 << 20;
+  return roomy ? 512 : 256;
 }
 
 BlockSize choose_block(const Problem& problem, int workers, Index keys_per_block) {

@@ -40,6 +40,11 @@ Kernel attention_forward, attention_backward, attention_with_weights, linear_for
   X("linear", linear_forward)                         \
   X("linear_backward", linear_backward)
 
+namespace backend {
+// Runs a kernel, and reports its errors in a way that torch can catch.
+void run_for_dispatcher(Kernel* kernel, Frame& frame);
+}  // namespace backend
+
 // A call from torch's dispatcher.
 class BoxedFrame final : public Frame {
  public:
@@ -68,7 +73,7 @@ class BoxedFrame final : public Frame {
 template <Kernel kKernel>
 void boxed(StableIValue* stack, std::uint64_t, std::uint64_t) {
   BoxedFrame frame(stack);
-  kKernel(frame);
+  backend::run_for_dispatcher(kKernel, frame);
 }
 
 }  // namespace flash::binding

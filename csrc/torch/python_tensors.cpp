@@ -1,6 +1,6 @@
 #include "torch/python_tensors.h"
 
-#include <dlfcn.h>
+#include "core/system.h"
 
 namespace py = pybind11;
 
@@ -21,7 +21,10 @@ class Conversions {
  public:
   explicit Conversions(py::handle torch) {
     if (!from_object_ || !to_object_) from_object_ = nullptr, to_object_ = nullptr;
-    if (has_known_layout(torch)) wrap_ = find<Wrap>("_Z16THPVariable_WrapRKN2at10TensorBaseE");
+    if (!has_known_layout(torch)) return;
+    wrap_ = find<Wrap>("_Z16THPVariable_WrapRKN2at10TensorBaseE");
+    // As Microsoft's compiler spells it.
+    if (!wrap_) wrap_ = find<Wrap>("?THPVariable_Wrap@@YAPEAU_object@@AEBVTensorBase@at@@@Z");
   }
 
   explicit operator bool() const { return from_object_ || wrap_; }
@@ -45,8 +48,7 @@ class Conversions {
  private:
   template <class Function>
   static Function* find(const char* symbol) {
-    void* library = dlopen("libtorch_python.so", RTLD_LAZY | RTLD_NOLOAD);
-    return library ? reinterpret_cast<Function*>(dlsym(library, symbol)) : nullptr;
+    return reinterpret_cast<Function*>(os::find_in_torch_python(symbol));
   }
 
   using FromObject = AOTITorchError(void*, AtenTensorHandle*);

@@ -8,6 +8,9 @@
 namespace flash::vulkan {
 namespace {
 
+// A device that offers this must have it enabled. It only concerns graphics.
+constexpr const char* kPortabilitySubset = "VK_KHR_portability_subset";
+
 // Appends a structure to the chain that starts at `head`.
 template <class Head, class Link>
 void chain(Head& head, Link& link) {
@@ -113,6 +116,7 @@ const char* read_features(Adapter& adapter, const std::set<std::string>& extensi
   adapter.limits.float64 = features.all.features.shaderFloat64;
   adapter.reports_statistics = !first_missing(features.for_statistics());
   adapter.reports_budget = extensions.contains(VK_EXT_MEMORY_BUDGET_EXTENSION_NAME);
+  adapter.is_portability_subset = extensions.contains(kPortabilitySubset);
   if (!first_missing(features.for_matrices())) {
     adapter.limits.float16_matrix = matrix_shape(adapter.handle, VK_COMPONENT_TYPE_FLOAT16_KHR);
     if (!first_missing(features.for_bfloat16())) {
@@ -248,6 +252,7 @@ VkDevice Adapter::open() const {
   if (reports_statistics)
     enable(features.for_statistics(), VK_KHR_PIPELINE_EXECUTABLE_PROPERTIES_EXTENSION_NAME);
   if (reports_budget) enable({}, VK_EXT_MEMORY_BUDGET_EXTENSION_NAME);
+  if (is_portability_subset) enable({}, kPortabilitySubset);
   features.all.features.shaderFloat64 = limits.float64;
 
   const float priority = 1;

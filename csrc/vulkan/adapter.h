@@ -14,7 +14,7 @@ struct Adapter {
   Limits limits;
   VkDeviceSize largest_allocation;
   std::uint32_t queue_family, timestamp_bits;
-  bool can_require_subgroup, reports_statistics, reports_budget;
+  bool can_require_subgroup, reports_statistics, reports_budget, is_portability_subset;
   bool shares_graphics_queue;  // only where there is no other
 
   // Opens the device, with the features that `limits` promises.

@@ -1,14 +1,23 @@
 #include "vulkan/api.h"
 
-#include <dlfcn.h>
+#include "core/system.h"
 
 namespace flash::vulkan {
+namespace {
+
+bool offers(PFN_vkGetInstanceProcAddr find, std::string_view extension) {
+  const auto list = reinterpret_cast<PFN_vkEnumerateInstanceExtensionProperties>(
+      find(VK_NULL_HANDLE, "vkEnumerateInstanceExtensionProperties"));
+  return std::ranges::any_of(enumerate(VkExtensionProperties{}, list, nullptr),
+                             [&](const auto& each) { return each.extensionName == extension; });
+}
+
+}  // namespace
 
 std::string open_instance() {
-  void* loader = dlopen("libvulkan.so.1", RTLD_NOW | RTLD_LOCAL);
-  if (!loader) return std::string("the Vulkan loader is not installed (") + dlerror() + ")";
-  const auto find =
-      reinterpret_cast<PFN_vkGetInstanceProcAddr>(dlsym(loader, "vkGetInstanceProcAddr"));
+  const auto find = reinterpret_cast<PFN_vkGetInstanceProcAddr>(
+      os::find_in_vulkan_loader("vkGetInstanceProcAddr"));
+  if (!find) return "the Vulkan loader is not installed (" + os::vulkan_loader_names() + ")";
   const auto create =
       reinterpret_cast<PFN_vkCreateInstance>(find(VK_NULL_HANDLE, "vkCreateInstance"));
 
@@ -17,6 +26,13 @@ std::string open_instance() {
   application.apiVersion = VK_API_VERSION_1_3;
   auto info = FLASH_VK(InstanceCreateInfo, INSTANCE_CREATE_INFO);
   info.pApplicationInfo = &application;
+  // The loader hides a driver that is not fully conformant, as MoltenVK is not, unless asked.
+  const char* portability = VK_KHR_PORTABILITY_ENUMERATION_EXTENSION_NAME;
+  if (offers(find, portability)) {
+    info.flags = VK_INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR;
+    info.enabledExtensionCount = 1;
+    info.ppEnabledExtensionNames = &portability;
+  }
   if (const VkResult result = create(&info, nullptr, &vk.instance); result != VK_SUCCESS) {
     if (result == VK_ERROR_INCOMPATIBLE_DRIVER) return "no Vulkan driver is installed";
     return "the Vulkan loader could not start (VkResult " + std::to_string(result) + ")";

@@ -1,9 +1,8 @@
 #include "vulkan/device.h"
 
-#include <pthread.h>
-
 #include <atomic>
 
+#include "core/system.h"
 #include "vulkan/launch/launch.h"
 
 namespace flash::vulkan {
@@ -44,7 +43,7 @@ Device& Device::get(int index) {
   static std::mutex opening;
   const std::lock_guard lock(opening);
   if (!open_devices[index]) {
-    pthread_atfork(nullptr, nullptr, [] { forked = true; });
+    os::call_in_forked_children([] { forked = true; });
     Device* device = new Device(usable[index]);
     device->set_limits(checked_limits(*device));
     open_devices[index] = device;

@@ -1,12 +1,12 @@
 #include "vulkan/pipelines.h"
 
-#include <unistd.h>
-
 #include <cmath>
 #include <cstring>
 #include <fstream>
 #include <sstream>
 #include <utility>
+
+#include "core/system.h"
 
 namespace flash::vulkan {
 namespace {
@@ -100,7 +100,7 @@ void Pipelines::save_cache() {
   if (vk.GetPipelineCacheData(device_, cache_, &size, data.data()) != VK_SUCCESS) return;
   std::error_code ignored;
   std::filesystem::create_directories(folders.cache, ignored);
-  const std::string unfinished = cache_file_.string() + "." + std::to_string(getpid());
+  const std::string unfinished = cache_file_.string() + "." + std::to_string(os::process_id());
   std::ofstream(unfinished, std::ios::binary) << seal_of(data) << data;
   std::filesystem::rename(unfinished, cache_file_, ignored);
 }

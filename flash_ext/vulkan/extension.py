@@ -46,7 +46,7 @@ def _rebuild(build: dict[str, Any]) -> Any:
         source = GENERATED / "source"
         return cpp_extension.load(
             "_vulkan",
-            sorted(map(str, source.rglob("*.cpp"))),
+            sorted(map(str, source.glob("*.cpp"))),
             extra_cflags=build["flags"],
             extra_ldflags=["-ldl"],
             extra_include_paths=[str(source)],

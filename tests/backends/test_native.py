@@ -96,7 +96,9 @@ def test_one_odd_element_is_seen_anywhere_in_a_cell(dtype, others_hidden):
     assert torch.equal(attention(0 * values, values, values, mask) > 0, keep)
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 is slow on denormals")
+@pytest.mark.skipif(
+    platform.machine() not in ("x86_64", "AMD64"), reason="only x86 is slow on denormals"
+)
 def test_denormals_are_flushed():
     one, bias = torch.ones(1, 1), torch.tensor([0.0, -95.0])
     assert bias[1].exp() > 0

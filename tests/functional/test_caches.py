@@ -2,15 +2,14 @@
 
 import pytest
 import torch
-from harness import runs_kernel, uses_matrix_units
+from harness import peak_mib, runs_kernel, uses_matrix_units, vulkan
 from hypothesis import given
 from hypothesis import strategies as st
 from oracle import assert_accurate, check, moved, random, varlen_definition
 from test_properties import DTYPES, LENGTHS, WIDTHS
 from test_varlen import offsets
 
-from bench.measure import peak_mib
-from flash_ext import _C, flash_attn, reference, vulkan
+from flash_ext import _C, flash_attn, reference
 from flash_ext.errors import ArgumentError
 from flash_ext.flash_attn import flash_attn_with_kvcache as with_kvcache
 

@@ -34,6 +34,7 @@ def test_131072_tokens(device):
     torch.testing.assert_close(*(torch.autograd.grad(loss, (q, k, v)) for loss in losses))
 
 
+@pytest.mark.linux
 def test_data_loader_workers():
     x = torch.randn(4, 200, 16)
     expected = attention(x, x, x)  # which starts the parent's threads before it forks
@@ -47,6 +48,7 @@ def test_data_loader_workers():
     torch.testing.assert_close(torch.stack(list(loader)), expected)
 
 
+@pytest.mark.linux
 def test_scratch_that_cannot_be_allocated_is_an_error():
     """The result fits, and the threads' scratch does not."""
     run_python("""

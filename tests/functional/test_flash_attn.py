@@ -87,6 +87,7 @@ def test_padding_goes_and_comes_back(device):
 
 
 def test_rotary_embedding_is_that_of_transformers(device):
+    pytest.importorskip("transformers")
     from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
     x, angles, starts = torch.randn(2, 5, 3, 8), torch.rand(9, 4) * 6, torch.tensor([4, 1])

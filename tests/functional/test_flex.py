@@ -2,11 +2,11 @@
 
 import functools
 import inspect
-import sys
 
 import numpy
 import pytest
 import torch
+from harness import peak_mib
 from hypothesis import given
 from hypothesis import strategies as st
 from oracle import check, operands, random
@@ -14,7 +14,6 @@ from test_properties import DTYPES, LENGTHS, WIDTHS, draw_options, leaf
 from torch.nn.attention import flex_attention as flex
 
 import flash_ext
-from bench.measure import peak_mib
 from flash_ext import _C, flex_attention, reference
 from flash_ext import scaled_dot_product_attention as attention
 from flash_ext._arguments import block_masks
@@ -291,7 +290,6 @@ def test_it_runs_in_a_compiled_function(score_mod):
     torch.testing.assert_close(*[(out, *torch.autograd.grad(out.sum(), (q, k, v))) for out in outs])
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="the peak is read from /proc")
 @pytest.mark.parametrize(("modifies", "most"), [(False, 16), (True, 100)])
 def test_memory_is_linear(modifies, most):
     """At this length a boolean mask would take 144 MiB, and the scores 576."""

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
+from harness import peak_mib
 from oracle import operands, random
 
 import flash_ext
-from bench.measure import peak_mib
 from flash_ext import scaled_dot_product_attention as attention
 
 N = 6144  # one head's scores would take 144 MiB, and a boolean mask 36

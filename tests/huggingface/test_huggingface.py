@@ -3,11 +3,10 @@
 import pytest
 import torch
 import transformers
-from harness import runs_kernel
+from harness import peak_mib, runs_kernel
 from paired_models import CONFIGS, SIZES, VISION, assert_same, batch, compare, outcome, tiny
 
 import flash_ext
-from bench.measure import peak_mib
 
 
 @pytest.mark.parametrize("name", CONFIGS)

@@ -8,7 +8,7 @@ import numpy
 import pytest
 import torch
 import transformers
-from harness import kernel_work, runs_kernel
+from harness import kernel_work, peak_mib, runs_kernel
 from paired_models import (
     CONFIGS,
     ONE_LAYER,
@@ -21,8 +21,6 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 from transformers.masking_utils import create_causal_mask, create_sliding_window_causal_mask
 from transformers.models.llama.modeling_llama import eager_attention_forward
-
-from bench.measure import peak_mib
 
 PADDING = torch.arange(6) < torch.tensor([[6], [4]])
 

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import transformers
-from harness import runs_kernel
+from harness import peak_mib, runs_kernel
 from paired_models import (
     CONFIGS,
     SIZES,
@@ -14,8 +14,6 @@ from paired_models import (
     compare,
     tiny,
 )
-
-from bench.measure import peak_mib
 
 # Keywords that are meant for the text
 

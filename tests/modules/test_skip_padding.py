@@ -2,12 +2,13 @@
 
 import pytest
 import torch
+from harness import vulkan
 from layers import WIDTH, decoders, layers, outcome, tokens
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import flash_ext
-from flash_ext import _C, vulkan
+from flash_ext import _C
 from flash_ext.errors import ArgumentError
 
 pytestmark = [

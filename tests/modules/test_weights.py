@@ -2,11 +2,10 @@
 
 import pytest
 import torch
-from harness import BACKENDS, runs_kernel
+from harness import BACKENDS, peak_mib, runs_kernel
 from layers import HEADS, WIDTH, assert_same, tokens, twins
 
 import flash_ext
-from bench.measure import peak_mib
 
 pytestmark = pytest.mark.usefixtures("_no_fast_path")
 on_native_kernels = pytest.mark.parametrize(

@@ -5,8 +5,8 @@ FLAGS := -std=c++20 -ffp-contract=fast -Wall -Wextra -Wno-psabi -Werror -DFLASH_
 
 sanitized_CXX := $(CXX) -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all \
 	'-DFLASH_AMX_MODEL="native/amx_model.h"'
-aarch64_CXX := aarch64-linux-gnu-g++ -O2 -static
-x86_64_CXX := $(CXX) -O2 -static
+aarch64_CXX := aarch64-linux-gnu-g++ -O2
+x86_64_CXX := $(CXX) -O2
 
 .PHONY: all sanitized neon old-x86
 all: sanitized $(if $(filter x86_64,$(shell uname -m)),neon old-x86)
@@ -15,7 +15,8 @@ sanitized: build/sanitized/check
 	$< 200
 
 neon: build/aarch64/check
-	qemu-aarch64 $< 64 neon
+	qemu-aarch64 -L /usr/aarch64-linux-gnu -cpu max $< 64 neon_bf16
+	qemu-aarch64 -L /usr/aarch64-linux-gnu -cpu cortex-a72 $< 8 neon
 
 # An instruction that leaked from a wider set's file would stop these.
 old-x86: build/x86_64/check

@@ -9,7 +9,7 @@
 #include <random>
 #include <thread>
 
-#include "cpu/kernels.h"
+#include "cpu/processor.h"
 #include "native/stored.h"
 
 using namespace flash;
@@ -42,7 +42,7 @@ void compare(const char* name, const Stored& ours, const std::vector<double>& ex
   for (std::size_t i = 0; i < exact.size(); ++i) {
     if (std::abs(ours.get(i) - exact[i]) <= tolerance[int(rounding)] * (1 + std::abs(exact[i])))
       continue;
-    std::printf("%s, %s[%zu]: %g, not %g\n", cpu::selected_isa().c_str(), name, i, ours.get(i),
+    std::printf("%s, %s[%zu]: %g, not %g\n", cpu::selected_isa().name, name, i, ours.get(i),
                 exact[i]);
     ++failures;
     return;
@@ -80,7 +80,7 @@ void attend_to_pages(Problem p, const Stored& k, const Stored& v) {
   };
   const Stored paged_k = paged(k), paged_v = paged(v);
   p.key = paged_k.operand(p.heads), p.value = paged_v.operand(p.heads);
-  cpu::kernels().forward(p, some_threads());
+  cpu::attention_forward(p, some_threads());
 }
 
 // Makes `mask` the dense form of a random map into `pool`.
@@ -196,8 +196,8 @@ void check_attention(DType dtype) {
   }
   const Index paired_calls = cpu::counters().paired_calls;
   if (!p.weights) fold_groups(p, &g);
-  cpu::kernels().forward(p, some_threads());
-  cpu::kernels().backward(p, g, some_threads());
+  cpu::attention_forward(p, some_threads());
+  cpu::attention_backward(p, g, some_threads());
   compare("out", out, e_out, dtype);
   if (p.weights) compare("weights", mean_weights, e_mean_weights, dtype);
   compare("dq", dq, e_dq, dtype);

@@ -332,7 +332,7 @@ def test_symbolic_tracing_treats_the_layer_as_a_leaf():
 @pytest.mark.parametrize("dynamo", [False, True])
 @pytest.mark.long
 def test_onnx(dynamo, tmp_path):
-    import onnxruntime
+    onnxruntime = pytest.importorskip("onnxruntime")
 
     ours, theirs = (m.eval() for m in layers(dtype=torch.float32))
     x, mask = tokens(dtype=torch.float32).detach(), torch.ones(7, 7, dtype=torch.bool).triu(1)

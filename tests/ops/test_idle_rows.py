@@ -4,13 +4,13 @@ import functools
 
 import pytest
 import torch
-from harness import launched_shaders
+from harness import launched_shaders, vulkan
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracle import evaluate, moved, operands, random
 from test_linear import definition, exact_in_every_dtype
 
-from flash_ext import _C, reference, vulkan
+from flash_ext import _C, reference
 from flash_ext import scaled_dot_product_attention as attention
 from flash_ext._ops.linear_function import fused_linear
 

@@ -1,17 +1,21 @@
-"""What a user is told when a tool that the build needs is missing."""
+"""The build's tools, and what a user is told when one is missing."""
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 
 import pytest
 from harness import ROOT, run_python
+from packaging.requirements import Requirement
 
 from tools import vulkan_build
+from tools.toolchains import ToolMissingError
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="the compiler comes from PyPI")
 def test_a_missing_compiler_is_named_with_what_to_install(tmp_path):
     result = subprocess.run(
         [sys.executable, "setup.py", "build_ext", "-b", tmp_path, "-t", tmp_path],
@@ -28,11 +32,25 @@ def test_a_missing_compiler_is_named_with_what_to_install(tmp_path):
 
 def test_a_shader_compiler_that_is_missing_or_does_not_run(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "slangtorch", None)
-    with pytest.raises(vulkan_build.ToolMissingError, match="slangtorch was not installed"):
-        vulkan_build.compile_shaders(tmp_path)
-    monkeypatch.setattr(vulkan_build, "_package_folder", lambda _: tmp_path)
-    with pytest.raises(vulkan_build.ToolMissingError, match="shader compiler did not run"):
-        vulkan_build.compile_shaders(tmp_path)
+    with pytest.raises(ToolMissingError, match="slangtorch was not installed"):
+        vulkan_build.find_compiler()
+    monkeypatch.setenv("SLANGC", str(tmp_path / "slangc"))
+    with pytest.raises(ToolMissingError, match="shader compiler did not run"):
+        vulkan_build.find_compiler()
+
+
+def test_both_ways_to_install_have_the_same_tools():
+    project = pytest.importorskip("tomllib").loads((ROOT / "pyproject.toml").read_text())
+    isolated = set(map(Requirement, project["build-system"]["requires"]))
+    lines = (ROOT / "requirements-build.txt").read_text().splitlines()
+    direct = {Requirement(line) for line in lines if not line.startswith("#")}
+    assert [each.name for each in isolated ^ direct] == ["torch"]
+
+
+def test_one_file_calls_the_operating_system():
+    signs = re.compile(r"_WIN32|__APPLE__|__linux__|<(sys/.*|unistd|dlfcn|pthread|windows)\.h>")
+    sources = [*ROOT.glob("csrc/**/*.cpp"), *ROOT.glob("csrc/**/*.h")]
+    assert [path.name for path in sources if signs.search(path.read_text())] == ["system.cpp"]
 
 
 def test_a_build_without_vulkan_runs_on_the_cpu_and_says_why(tmp_path):

@@ -6,9 +6,9 @@ import subprocess
 import sys
 
 import pytest
-from harness import ROOT, device_limits, run_python
+from harness import ROOT, WHY_NO_VULKAN, device_limits, run_python, vulkan
 
-from flash_ext import _C, vulkan
+from flash_ext import _C
 
 # Pages whose snippets need more than the package itself.
 MARKS = {"vulkan.md": pytest.mark.vulkan, "README.md": pytest.mark.vulkan}
@@ -116,4 +116,4 @@ def test_the_benchmark_writes_json(command, device, tmp_path):
 def test_the_package_describes_itself():
     out = python("-m", "flash_ext").stdout
     assert f"CPU: {_C.selected_isa()}" in out
-    assert (vulkan.why_unavailable() or vulkan.get_device_name()) in out
+    assert (WHY_NO_VULKAN or vulkan.get_device_name()) in out

@@ -6,11 +6,10 @@ import subprocess
 import sys
 
 import pytest
-from harness import ROOT, run_python
+from harness import ROOT, _vulkan, run_python
 
 from flash_ext import _C
 from flash_ext._problem import Problem
-from flash_ext.vulkan.extension import _vulkan
 
 PACKAGE = ROOT / "flash_ext"
 TREES = {path.relative_to(PACKAGE): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
@@ -95,7 +94,10 @@ def test_a_missing_name_is_explained_and_a_failed_probe_is_ignored():
     """)
 
 
-@pytest.mark.parametrize(("extension", "stub"), [(_C, "_C.pyi"), (_vulkan, "vulkan/_vulkan.pyi")])
+@pytest.mark.parametrize(
+    ("extension", "stub"),
+    [(_C, "_C.pyi"), pytest.param(_vulkan, "vulkan/_vulkan.pyi", marks=pytest.mark.vulkan)],
+)
 def test_the_stubs_name_all_that_an_extension_has(extension, stub):
     body = ast.parse((PACKAGE / stub).read_text()).body
     stated = {node.name for node in body if isinstance(node, (ast.FunctionDef, ast.ClassDef))}

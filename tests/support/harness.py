@@ -13,9 +13,18 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from flash_ext import _C, vulkan
+from bench import measure
+from flash_ext import _C
 from flash_ext._ops import attention_operators as operators
-from flash_ext.vulkan.extension import _vulkan
+
+try:
+    from flash_ext import vulkan
+    from flash_ext.vulkan.extension import _vulkan
+
+    WHY_NO_VULKAN = vulkan.why_unavailable()
+except ImportError as error:
+    vulkan = _vulkan = None
+    WHY_NO_VULKAN = str(error)
 
 ROOT = Path(__file__).parents[2]
 DEVICES = ["cpu", pytest.param("vulkan", marks=pytest.mark.vulkan)]
@@ -100,7 +109,7 @@ def launched_shaders():
 def uses_matrix_units(device, dtype):
     """In attention."""
     if device.type != "vulkan":
-        return dtype == torch.bfloat16 and _C.selected_isa() in ("avx512_bf16", "amx")
+        return dtype == torch.bfloat16 and _C.selected_isa() in ("avx512_bf16", "amx", "neon_bf16")
     limits = device_limits()
     shapes = {torch.float16: limits.float16_matrix, torch.bfloat16: limits.bfloat16_matrix}
     return limits.layout is not None and shapes.get(dtype) is not None
@@ -108,7 +117,7 @@ def uses_matrix_units(device, dtype):
 
 def shader_runs():
     runs = collections.Counter()
-    for shader in _vulkan.compiled_shaders(0) if vulkan.is_available() else []:
+    for shader in _vulkan.compiled_shaders(0) if not WHY_NO_VULKAN else []:
         runs[f"{shader.name}.{shader.flavour}"] += shader.launches
     return runs
 
@@ -123,6 +132,12 @@ def runs_kernel(expected=True):
     before = kernel_work()
     yield
     assert (kernel_work() > before) == expected
+
+
+def peak_mib(run):
+    if sys.platform != "linux":
+        pytest.skip("only Linux tells a run's peak memory")
+    return measure.peak_mib(run)
 
 
 def child_environment(**extra):

@@ -6,6 +6,7 @@ import functools
 import os
 import sys
 
+import harness  # noqa: F401  (which imports the Vulkan device, where there is one)
 import pytest
 import torch
 from layers import layers, tokens
@@ -15,7 +16,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import flash_ext
-from flash_ext import _C, vulkan  # noqa: F401
+from flash_ext import _C
 from flash_ext.distributed import ring_attention, sequence_parallel, shard, unshard
 from flash_ext.distributed import sharding as layouts
 

@@ -6,12 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from harness import ROOT, device_limits, run_python, runs_kernel
+from harness import ROOT, device_limits, peak_mib, run_python, runs_kernel
 from torch import nn
 from torch.nn import functional as F
 
 import flash_ext
-from bench.measure import peak_mib
 from flash_ext import vulkan
 
 pytestmark = pytest.mark.vulkan

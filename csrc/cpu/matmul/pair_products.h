@@ -11,9 +11,6 @@
 #pragma once
 
 #include "cpu/matmul/products.h"
-#ifdef FLASH_MULTIPLIES_TILES
-#include "cpu/matmul/tile_unit.h"
-#endif
 
 namespace flash::cpu {
 namespace {
@@ -29,6 +26,8 @@ struct PairArithmetic {
   }
 };
 
+// `Multiplier` is PairArithmetic, or a matrix unit with the same `multiply`.
+template <class Multiplier>
 class PairProducts {
   static constexpr Index kSide = kLanes<float>;
 
@@ -54,11 +53,7 @@ class PairProducts {
 
  public:
   using T = float;
-#ifdef FLASH_MULTIPLIES_TILES
-  using Unit = TileUnit;
-#else
-  using Unit = PairArithmetic;
-#endif
+  using Unit = Multiplier;
   static constexpr bool kRoundsTiles = true;
 
   class Block {

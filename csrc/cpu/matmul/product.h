@@ -38,6 +38,13 @@ struct Into {
     return {rows.from(row, col), addend.data ? addend.from(row, col) : addend,
             decay ? decay + row : decay, factors + row * factor_step, factor_step};
   }
+
+  // One vector of the product, for a matrix unit, which always takes factors.
+  FLASH_INLINE void put(Index row, Index col, Vec<T> product) const {
+    product *= factors[row * factor_step];
+    if (addend.data) product += (decay ? decay[row] : 1) * load(addend[row] + col);
+    store(rows[row] + col, product);
+  }
 };
 
 template <class T>

@@ -77,11 +77,7 @@ class TileUnit {
     store_tile<0>(sums[0], 2 * kRowBytes), store_tile<1>(sums[0] + kSide, 2 * kRowBytes);
     store_tile<2>(sums[kSide], 2 * kRowBytes), store_tile<3>(sums[kSide] + kSide, 2 * kRowBytes);
     for (Index i = 0; i < rows; ++i) {
-      const float factor = c.factors[i * c.factor_step], decay = c.decay ? c.decay[i] : 1;
-      for (Index j = 0; j < cols; j += kSide) {
-        const Floats product = factor * load(sums[i] + j);
-        store(c.rows[i] + j, c.addend.data ? product + decay * load(c.addend[i] + j) : product);
-      }
+      for (Index j = 0; j < cols; j += kSide) c.put(i, j, load(sums[i] + j));
     }
   }
 };

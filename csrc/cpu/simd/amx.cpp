@@ -5,8 +5,6 @@ FLASH_TARGET_BEGIN("avx512bf16,avx512f,avx512dq,avx512bw,avx512vl,avx2,fma,f16c"
 
 #include "cpu/simd/avx512_bf16.h"
 
-#define FLASH_MULTIPLIES_TILES
-
 #ifdef FLASH_AMX_MODEL
 #include FLASH_AMX_MODEL
 #else
@@ -39,10 +37,12 @@ FLASH_INLINE void multiply_add_tiles() {
 }  // namespace flash::cpu
 #endif
 
-#include "cpu/instantiate.h"
+#include "cpu/attention.h"
+#include "cpu/matmul/pair_products.h"
+#include "cpu/matmul/tile_unit.h"
 
 namespace flash::cpu {
-extern constinit const Kernels kAmx = kKernels;
+extern constinit const AttentionKernels kAmx = kAttention<PairProducts<TileUnit>>;
 }
 
 FLASH_TARGET_END

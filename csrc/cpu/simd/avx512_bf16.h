@@ -3,8 +3,6 @@
 
 #include "cpu/simd/avx512.h"
 
-#define FLASH_MULTIPLIES_PAIRS
-
 namespace flash::cpu {
 namespace {
 

@@ -4,6 +4,7 @@
 #include <torch/csrc/inductor/aoti_torch/generated/c_shim_cpu.h>
 #include <torch/csrc/stable/ops.h>
 
+#include <cstdio>
 #include <cstring>
 
 #include "cpu/kernels.h"
@@ -61,6 +62,18 @@ void check_block_map(const Problem& problem) {
 
 void use_own_product(DType dtype, OwnProduct when) { own_product[int(dtype)] = when; }
 
+// Torch may come from another compiler, which cannot catch our exceptions. So it throws one itself,
+// once nothing of ours is left to clean up.
+void backend::run_for_dispatcher(Kernel* kernel, Frame& frame) {
+  char message[2048];
+  try {
+    return kernel(frame);
+  } catch (const std::exception& error) {
+    std::snprintf(message, sizeof message, "%s", error.what());
+  }
+  aoti_torch_check(false, __func__, __FILE__, __LINE__, message);
+}
+
 bool backend::owns(const TorchTensor& tensor) { return tensor.is_cpu(); }
 
 std::string backend::device_name() { return "cpu"; }
@@ -84,12 +97,12 @@ void backend::zero(const Tensor& dense) {
 
 void backend::attention_forward(const Problem& problem, const std::optional<Tensor>&) {
   check_block_map(problem);
-  cpu::kernels().forward(problem, torch_threads());
+  cpu::attention_forward(problem, torch_threads());
 }
 
 void backend::attention_backward(const Call& call, const Gradients& gradients, const Biases&) {
   check_block_map(call.problem);
-  cpu::kernels().backward(call.problem, gradients, torch_threads());
+  cpu::attention_backward(call.problem, gradients, torch_threads());
 }
 
 void backend::multiply(Factor left, Factor right, const std::optional<Tensor>& bias, Factor out,

@@ -2,7 +2,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include "cpu/kernels.h"
+#include "cpu/processor.h"
 #include "torch/cpu/products.h"
 #include "torch/python_call.h"
 
@@ -13,7 +13,7 @@ PYBIND11_MODULE(_C, module) {
   binding::bind_python_call(module, std::identity{});
   module.def("supported_isas", cpu::supported_isas);
   module.def("select_isa", cpu::select_isa);
-  module.def("selected_isa", cpu::selected_isa);
+  module.def("selected_isa", [] { return cpu::selected_isa().name; });
   module.def("is_amd", cpu::is_amd);
   using binding::OwnProduct;
   py::enum_<OwnProduct>(module, "OwnProduct")

@@ -29,6 +29,8 @@ void on_its_device(StableIValue* stack, std::uint64_t arguments, std::uint64_t r
 
 }  // namespace
 
+void backend::run_for_dispatcher(Kernel* kernel, Frame& frame) { kernel(frame); }
+
 bool backend::owns(const TorchTensor& tensor) {
   return unwrapped(tensor.get()).device() == current();
 }

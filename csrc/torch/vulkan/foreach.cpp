@@ -10,7 +10,7 @@ namespace {
 
 using gpu::Operator;
 
-constexpr std::pair<const char*, Operator> kTable[] = {
+constexpr std::pair<const char*, Operator> kListOperators[] = {
     {"add_.List add.List add_.Scalar add.Scalar add_.ScalarList", Operator::Add},
     {"sub_.List sub_.Scalar", Operator::Sub},
     {"mul_.List mul_.Scalar mul.Scalar mul_.ScalarList mul_.Tensor", Operator::Mul},
@@ -197,7 +197,7 @@ void fused_adam(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
 }  // namespace
 
 FLASH_KERNELS(aten, PrivateUse1, library) {
-  for (const auto& [overloads, op] : kTable) {
+  for (const auto& [overloads, op] : kListOperators) {
     std::istringstream names(overloads);
     for (std::string name; names >> name;) {
       library.impl(("_foreach_" + name).c_str(),

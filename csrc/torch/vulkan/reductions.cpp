@@ -94,8 +94,8 @@ Tensor& position_out(const Tensor& self, std::optional<Index> dim, bool keep, Te
   return out;
 }
 
-Tensor& product_out(const Tensor& self, Index dim, bool keep, std::optional<at::ScalarType>,
-                    Tensor& out) {
+Tensor& prod_out(const Tensor& self, Index dim, bool keep, std::optional<at::ScalarType>,
+                 Tensor& out) {
   return reduce(gpu::kProductOfAll, Finish::kNothing, self, dim, keep, out);
 }
 
@@ -151,7 +151,7 @@ FLASH_KERNELS(aten, PrivateUse1, library) {
   library.impl("min.dim_min", or_fallback<&extreme_with_position<gpu::kMin>>());
   library.impl("argmax.out", or_fallback<&position_out<gpu::kMax>>());
   library.impl("argmin.out", or_fallback<&position_out<gpu::kMin>>());
-  library.impl("prod.int_out", or_fallback<&product_out>());
+  library.impl("prod.int_out", or_fallback<&prod_out>());
   library.impl("any.all_out", or_fallback<&truth_out<gpu::kSum>>());
   library.impl("all.all_out", or_fallback<&truth_out<gpu::kProductOfAll>>());
   library.impl("any.out", or_fallback<&truth_along<gpu::kSum>>());

@@ -16,7 +16,7 @@ Tiling begun(const Limits& limits, const MatmulDemand& demand) {
 }
 
 // Fills in what follows from the choices.
-Tiling completed(Tiling t) {
+Tiling completed_matmul(Tiling t) {
   t.threads = t.rows / t.team_rows * (t.cols / t.team_cols) * t.team;
   t.part = t.uses_matrices() ? t.side : 8;
   t.shared = t.pieces = 0;
@@ -32,7 +32,7 @@ Tiling completed(Tiling t) {
 }
 
 // An estimate, fitted to what Mesa's compilers report for AMD's, NVIDIA's and Apple's chips.
-int registers_of(const Tiling& t) {
+int matmul_registers(const Tiling& t) {
   const int sums = t.team_rows * t.team_cols / t.team;
   const int in_flight = 5 * ceil_div((t.rows + t.cols) * t.side, t.piece() * t.threads);
   const int factors = t.uses_matrices() ? (t.team_cols + t.m) * t.k / t.team : 4 * t.team_cols + 16;
@@ -41,7 +41,7 @@ int registers_of(const Tiling& t) {
 }
 
 // `wanted` has as its rows and columns the most that are useful.
-std::optional<Tiling> best_shape(const Limits& limits, const Tiling& wanted, Budget budget) {
+std::optional<Tiling> best_matmul_shape(const Limits& limits, const Tiling& wanted, Budget budget) {
   const bool matrices = wanted.uses_matrices();
   // Larger blocks read less global memory for each product, and larger teams less shared memory.
   const auto merit = [&](const Tiling& t) {
@@ -61,11 +61,11 @@ std::optional<Tiling> best_shape(const Limits& limits, const Tiling& wanted, Bud
         for (t.team_cols = least; t.team_cols <= std::min(t.cols, most); t.team_cols *= 2)
           for (t.side = matrices ? 16 : 8; t.side <= longest; t.side *= 2)
             for (t.buffers = 1; t.buffers <= 2; ++t.buffers) {
-              const Tiling shape = completed(t);
+              const Tiling shape = completed_matmul(t);
               const bool fits = shape.threads >= limits.subgroup &&
                                 shape.threads <= std::min(limits.max_threads, 256) &&
                                 shape.shared * shape.slot_bytes() <= limits.shared_bytes &&
-                                registers_of(shape) <= budget.registers;
+                                matmul_registers(shape) <= budget.registers;
               if (fits && (!best || merit(shape) > merit(*best))) best = shape;
             }
   return best;
@@ -109,7 +109,7 @@ Shader matmul_shader(Device& device, const MatmulDemand& demand) {
     (t.rows > t.cols ? t.rows : t.cols) /= 2;
   if (limits.few_shapes) t.rows = t.cols = t.uses_matrices() ? 32 : 64;
   return chosen(device, "matmul", t, [&](int registers) {
-    return best_shape(limits, t, {registers, limits.budget.shared_per_thread});
+    return best_matmul_shape(limits, t, {registers, limits.budget.shared_per_thread});
   });
 }
 

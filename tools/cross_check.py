@@ -1,0 +1,43 @@
+"""Builds what cannot be run here: both extensions for macOS, and the Vulkan runtime for Windows.
+
+The extensions are linked against PyPI's torch for Apple silicon, so every symbol must exist there.
+"""
+
+import subprocess
+import sys
+from pathlib import Path
+
+from tools import foreign, native_build, vulkan_build
+from tools.native_build import Graph
+from tools.toolchains import Toolchain, package_folder
+
+FOLDER = native_build.ROOT / "build/cross"
+
+
+def for_macos() -> Toolchain:
+    python, packages = FOLDER / "python", FOLDER / foreign.TORCH
+    if not (packages / "torch").exists():
+        foreign.create_python("osx-arm64", python)
+        install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"]
+        target = ["--platform=macosx_14_0_arm64", f"--target={packages}"]
+        subprocess.run([*install, *target, foreign.TORCH], check=True)
+    return Toolchain.for_macos(packages / "torch", python)
+
+
+def main() -> None:
+    macos = Graph(for_macos(), FOLDER / "macos")
+    native_build.add_vulkan(macos)
+    native_build.add_cpu(macos)
+    macos.run()
+
+    # The runtime includes nothing of torch's or Python's.
+    windows = Graph(Toolchain.for_windows(package_folder("torch"), Path()), FOLDER / "windows")
+    vulkan_build.generate_header(windows.headers)
+    unit = windows.unit("vulkan_runtime", native_build.VULKAN_UNITS["vulkan_runtime"])
+    windows.compile(unit, ["-O0"])
+    windows.run()
+    print("Both extensions link for macOS, and the Vulkan runtime compiles for Windows.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,19 @@
+"""Fetches another operating system's Python from conda-forge, to compile and link against."""
+
+import importlib.metadata
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+PYTHON_VERSION = "{}.{}".format(*sys.version_info)
+# This environment's release, without the name of its build.
+TORCH = f"torch=={importlib.metadata.version('torch').partition('+')[0]}"
+
+
+def create_python(platform: str, folder: Path, *packages: str) -> None:
+    if shutil.which("micromamba") is None:
+        sys.exit(f"micromamba is not installed, and is needed to fetch Python for {platform}")
+    create = ["micromamba", "create", "--quiet", "--yes", "--channel", "conda-forge"]
+    where = ["--platform", platform, "--prefix", str(folder)]
+    subprocess.run([*create, *where, f"python={PYTHON_VERSION}", *packages], check=True)
