@@ -77,7 +77,8 @@ class Toolchain:
         """Torch has loaded its libraries by the time that ours is, so they need no search path."""
         folder = self.torch / "lib"
         if self.system == "win32":
-            libraries = [str(folder / f"{name}.lib") for name in torch_libraries]
+            # Zig builds its own libraries at its first link. These flags leave out debugging's.
+            libraries = ["-O2", "-s", *(str(folder / f"{name}.lib") for name in torch_libraries)]
         else:
             libraries = [f"-L{folder}", *(f"-l{name}" for name in torch_libraries)]
         if self.python_library:

@@ -17,11 +17,13 @@ ROOT = Path(__file__).resolve().parent.parent
 FOLDER = ROOT / "build/windows"
 PYTHON, TESTS, WHEELS = FOLDER / "python", FOLDER / "tests", ROOT / "dist"
 
+# Microsoft's own, as on Windows. Wine's lack functions that torch calls, and crash on some errors.
+RUNTIMES = "ucrtbase,vcruntime140,vcruntime140_1,msvcp140,msvcp140_atomic_wait,concrt140"
 ENVIRONMENT = {
     "WINEPREFIX": str(FOLDER / "wine"),
     "WINEDEBUG": "-all",
-    # Wine's own C library lacks functions that torch calls. Nothing needs .NET or a browser.
-    "WINEDLLOVERRIDES": "ucrtbase=n,b;mscoree,mshtml=",
+    # Nothing needs .NET or a browser, and a crash would wait for ever in the debugger.
+    "WINEDLLOVERRIDES": f"{RUNTIMES}=n,b;mscoree,mshtml,winedbg.exe=",
     "KMP_AFFINITY": "disabled",  # Intel's OpenMP cannot read Wine's list of cores
     "PYTHONUNBUFFERED": "1",
 }

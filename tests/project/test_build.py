@@ -40,9 +40,9 @@ def test_a_shader_compiler_that_is_missing_or_does_not_run(monkeypatch, tmp_path
 
 
 def test_both_ways_to_install_have_the_same_tools():
-    project = pytest.importorskip("tomllib").loads((ROOT / "pyproject.toml").read_text())
+    project = pytest.importorskip("tomllib").loads((ROOT / "pyproject.toml").read_text("utf-8"))
     isolated = set(map(Requirement, project["build-system"]["requires"]))
-    lines = (ROOT / "requirements-build.txt").read_text().splitlines()
+    lines = (ROOT / "requirements-build.txt").read_text("utf-8").splitlines()
     direct = {Requirement(line) for line in lines if not line.startswith("#")}
     assert [each.name for each in isolated ^ direct] == ["torch"]
 
@@ -50,7 +50,9 @@ def test_both_ways_to_install_have_the_same_tools():
 def test_one_file_calls_the_operating_system():
     signs = re.compile(r"_WIN32|__APPLE__|__linux__|<(sys/.*|unistd|dlfcn|pthread|windows)\.h>")
     sources = [*ROOT.glob("csrc/**/*.cpp"), *ROOT.glob("csrc/**/*.h")]
-    assert [path.name for path in sources if signs.search(path.read_text())] == ["system.cpp"]
+    assert [path.name for path in sources if signs.search(path.read_text("utf-8"))] == [
+        "system.cpp"
+    ]
 
 
 def test_a_build_without_vulkan_runs_on_the_cpu_and_says_why(tmp_path):

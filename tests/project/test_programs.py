@@ -13,7 +13,9 @@ from flash_ext import _C
 # Pages whose snippets need more than the package itself.
 MARKS = {"vulkan.md": pytest.mark.vulkan, "README.md": pytest.mark.vulkan}
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-SNIPPETS = {page.name: re.findall(r"```python\n(.*?)```", page.read_text(), re.S) for page in PAGES}
+SNIPPETS = {
+    page.name: re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S) for page in PAGES
+}
 
 
 def python(*arguments, check=True):
@@ -44,7 +46,7 @@ def test_snippets(page):
 
 def test_links_lead_somewhere():
     for page in PAGES:
-        for target in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text()):
+        for target in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text("utf-8")):
             assert (page.parent / target).exists(), f"{page.name}: {target}"
 
 
@@ -108,7 +110,7 @@ def test_the_benchmark_writes_json(command, device, tmp_path):
         "--json",
         tmp_path / "out.json",
     )
-    (row,) = json.loads((tmp_path / "out.json").read_text())["results"]
+    (row,) = json.loads((tmp_path / "out.json").read_text("utf-8"))["results"]
     assert command[1].replace("x", "×") in row["case"]
     assert {"ours_ms", "ratio", "ours_MiB"} <= set(row)
 

@@ -43,9 +43,9 @@ def test_a_new_field_is_one_line_and_leaves_programs_loading(tmp_path):
     """Without the extension, whose build reads the same line."""
     skipped = shutil.ignore_patterns("vulkan", "*.so", "__pycache__")
     source = shutil.copytree(ROOT / "flash_ext", tmp_path / "flash_ext", ignore=skipped)
-    text, end = (source / "_problem.py").read_text(), "\n    @property\n    def masks"
+    text, end = (source / "_problem.py").read_text("utf-8"), "\n    @property\n    def masks"
     added = "    new_number: float = 1.0\n    new_tensor: Tensor | None = None\n"
-    (source / "_problem.py").write_text(text.replace(end, added + end))
+    (source / "_problem.py").write_text(text.replace(end, added + end), "utf-8")
     run_python(f"""
         import sys
         from unittest import mock

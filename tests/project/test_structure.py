@@ -12,7 +12,9 @@ from flash_ext import _C
 from flash_ext._problem import Problem
 
 PACKAGE = ROOT / "flash_ext"
-TREES = {path.relative_to(PACKAGE): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
+TREES = {
+    path.relative_to(PACKAGE): ast.parse(path.read_text("utf-8")) for path in PACKAGE.rglob("*.py")
+}
 LAYERS = [
     ["_torch", "errors", "_problem", "_C"],
     ["_symbolic", "_patch"],
@@ -48,7 +50,7 @@ def test_imports_run_one_way():
     [("csrc/torch/*.cpp", r"given\."), ("flash_ext/_backends/portable/*.py", r"problem\.")],
 )
 def test_no_back_end_overlooks_a_field(sources, prefix):
-    text = "".join(path.read_text() for path in ROOT.glob(sources))
+    text = "".join(path.read_text("utf-8") for path in ROOT.glob(sources))
     unread = {name for name in Problem._fields if not re.search(rf"{prefix}{name}\b", text)}
     # The portable tiles read `masks`, and leave the state's width to their operator.
     assert unread <= ({"mask", "second_mask", "for_backward"} if "portable" in sources else set())
@@ -99,7 +101,7 @@ def test_a_missing_name_is_explained_and_a_failed_probe_is_ignored():
     [(_C, "_C.pyi"), pytest.param(_vulkan, "vulkan/_vulkan.pyi", marks=pytest.mark.vulkan)],
 )
 def test_the_stubs_name_all_that_an_extension_has(extension, stub):
-    body = ast.parse((PACKAGE / stub).read_text()).body
+    body = ast.parse((PACKAGE / stub).read_text("utf-8")).body
     stated = {node.name for node in body if isinstance(node, (ast.FunctionDef, ast.ClassDef))}
     assert stated == {name for name in dir(extension) if not name.startswith("_")}
 
