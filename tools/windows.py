@@ -37,7 +37,7 @@ assert ours == linux and flash_ext._C.selected_isa() == linux[0], (ours, linux)
 
 def wine(*command: object) -> None:
     """Windows programs get pipes, since they cannot use a Linux file as a standard stream."""
-    environment = {k: v for k, v in os.environ.items() if k != "PYTHONPATH"} | ENVIRONMENT
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("PYTHON")} | ENVIRONMENT
     program = shutil.which("wine64", path=f"/usr/lib/wine:{os.environ['PATH']}") or "wine"
     with subprocess.Popen(
         [program, *map(str, command)],
@@ -93,7 +93,7 @@ def test(wheel: Path, arguments: list[str]) -> None:
     from flash_ext import _C
 
     pip_install("--force-reinstall", "--no-deps", wheel.as_uri().replace("///", "///Z:/"))
-    pip_install("flash_ext[examples,test]")
+    pip_install("flash_ext[examples,huggingface,test]", "accelerate", "peft")
     listed = ["git", "ls-files", "--cached", "--others", "--exclude-standard"]
     shutil.rmtree(TESTS)
     shutil.copytree(PYTHON / "Lib/site-packages/flash_ext", TESTS / "flash_ext")
@@ -104,6 +104,7 @@ def test(wheel: Path, arguments: list[str]) -> None:
     # Wine does not ask Linux for AMX's registers.
     python("-c", SAME_INSTRUCTION_SETS, *(name for name in _C.supported_isas() if name != "amx"))
     python("examples/train_characters.py", "--seconds=2", "--context=64")
+    ENVIRONMENT["OMP_WAIT_POLICY"] = "passive"  # as for `make test`
     python("-m", "pytest", "--part", "quick", *arguments)
 
 

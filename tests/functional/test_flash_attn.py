@@ -101,6 +101,7 @@ def test_rotary_embedding_is_that_of_transformers(device):
 
 
 def test_install_gives_the_name_to_this_package():
+    pytest.importorskip("transformers")
     run_python("""
         import importlib.util, flash_ext
         assert flash_ext.flash_attn.install() and flash_ext.flash_attn.install()

@@ -117,8 +117,7 @@ def test_the_output_projection_is_called(form, call, change):
 
 
 def test_lora_on_the_output_projection():
-    import peft
-
+    peft = pytest.importorskip("peft")
     (ours, theirs), x = layers(), tokens()
     config = peft.LoraConfig(r=2, target_modules=["out_proj"], init_lora_weights=False)
     ours = peft.get_peft_model(nn.Sequential(ours), config)
@@ -132,8 +131,7 @@ def test_lora_on_the_output_projection():
 
 @pytest.mark.parametrize("norm_first", [False, True])
 def test_offloading(norm_first):
-    import accelerate
-
+    accelerate = pytest.importorskip("accelerate")
     (ours, theirs), x = layers(norm_first=norm_first), tokens()
     accelerate.cpu_offload(ours, torch.device("cpu"))
     assert ours.self_attn.out_proj.weight.is_meta
@@ -174,8 +172,7 @@ def test_changed_submodules(change, training):
 @pytest.mark.parametrize("targets", [["linear1", "linear2"], ["self_attn"]])
 @pytest.mark.parametrize("training", [False, True])
 def test_lora(targets, training):
-    import peft
-
+    peft = pytest.importorskip("peft")
     pair = []
     for layer in layers():
         torch.manual_seed(1)
@@ -187,8 +184,8 @@ def test_lora(targets, training):
 
 @pytest.mark.filterwarnings("ignore:.*(deprecated|quantiz)")
 def test_quantized_linears():
-    if "x86" not in torch.backends.quantized.supported_engines:
-        torch.backends.quantized.engine = "qnnpack"
+    engines = torch.backends.quantized.supported_engines
+    torch.backends.quantized.engine = next(e for e in ("x86", "qnnpack", "onednn") if e in engines)
     ours, theirs = (
         torch.ao.quantization.quantize_dynamic(m.eval(), {nn.Linear})
         for m in layers(dtype=torch.float32)

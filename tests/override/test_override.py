@@ -7,7 +7,7 @@ import pytest
 import torch
 from harness import run_python, runs_kernel
 from layers import layers, tokens
-from oracle import operands
+from oracle import operands, random
 from torch import nn
 from torch.nn import attention
 from torch.nn import functional as F
@@ -101,7 +101,7 @@ def test_a_subclass_that_wraps_tensors_stays_on_torchs_operators():
 
 @pytest.mark.parametrize("is_causal", [False, True])
 def test_jagged_tensors(is_causal):
-    parts = [torch.randn(length, 2, 8, requires_grad=True) for length in (3, 20)]
+    parts = [random(length, 2, 8, dtype=torch.float64) for length in (3, 20)]
     x = torch.nested.as_nested_tensor(parts, layout=torch.jagged).transpose(1, 2)
     with flash_ext.override_sdpa(), runs_kernel():
         out = sdpa(x, x, x, is_causal=is_causal).transpose(1, 2)
