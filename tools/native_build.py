@@ -21,7 +21,9 @@ ROOT = Path(__file__).resolve().parent.parent
 SOURCE = ROOT / "csrc"
 
 FLAGS = ["-std=c++20", "-g0", "-DNDEBUG", "-fvisibility=hidden"]
-WARNINGS = ["-Wall", "-Wextra", "-Wno-psabi", *["-Werror"] * ("FLASH_EXT_WERROR" in os.environ)]
+# Clang finds deprecated calls inside GCC 12's own `stable_sort`.
+WARNINGS = ["-Wall", "-Wextra", "-Wno-psabi", "-Wno-deprecated-declarations"]
+WARNINGS += ["-Werror"] * ("FLASH_EXT_WERROR" in os.environ)
 # No -march: each file of csrc/cpu/simd names its own target. The kernels spell out their vectors,
 # and those that the compiler adds only stall loads after stores.
 KERNEL_FLAGS = ["-O3", "-ffp-contract=fast", "-fno-tree-vectorize"]
