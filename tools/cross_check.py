@@ -3,6 +3,7 @@
 The extensions are linked against PyPI's torch for Apple silicon, so every symbol must exist there.
 """
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -17,7 +18,8 @@ FOLDER = native_build.ROOT / "build/cross"
 def for_macos() -> Toolchain:
     python, packages = FOLDER / "python", FOLDER / foreign.TORCH
     if not (packages / "torch").exists():
-        foreign.create_python("osx-arm64", python)
+        os.environ["CONDA_OVERRIDE_OSX"] = "14.0"
+        foreign.create_python("osx-arm64", python, "libcxx>=21")  # as new as Zig's headers
         install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"]
         target = ["--platform=macosx_14_0_arm64", f"--target={packages}"]
         subprocess.run([*install, *target, foreign.TORCH], check=True)
@@ -25,6 +27,7 @@ def for_macos() -> Toolchain:
 
 
 def main() -> None:
+    os.environ["CXXFLAGS"] = "-O0 -fno-sanitize=undefined"  # the quickest, since nothing runs
     macos = Graph(for_macos(), FOLDER / "macos")
     native_build.add_vulkan(macos)
     native_build.add_cpu(macos)
@@ -34,7 +37,7 @@ def main() -> None:
     windows = Graph(Toolchain.for_windows(package_folder("torch"), Path()), FOLDER / "windows")
     vulkan_build.generate_header(windows.headers)
     unit = windows.unit("vulkan_runtime", native_build.VULKAN_UNITS["vulkan_runtime"])
-    windows.compile(unit, ["-O0"])
+    windows.compile(unit, [])
     windows.run()
     print("Both extensions link for macOS, and the Vulkan runtime compiles for Windows.")
 

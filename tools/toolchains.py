@@ -32,21 +32,23 @@ class Toolchain:
     compiler: list[str]
     torch: Path  # the package, whose headers and libraries are used
     python_headers: Path = Path(sysconfig.get_path("include"))
-    python_library: Path | None = None  # without one, the process supplies Python's functions
+    libraries: tuple[str, ...] = ()  # without any, the process supplies Python's functions
 
     @staticmethod
     def for_windows(torch: Path, python: Path) -> "Toolchain":
         # Zig would otherwise forbid AVX-512's full width, even in the files that ask for it.
         compiler = [*zig("x86_64-windows-gnu"), "-mevex512"]
         library = python / "libs/python{}{}.lib".format(*sys.version_info)
-        return Toolchain("win32", compiler, torch, python / "include", library)
+        return Toolchain("win32", compiler, torch, python / "include", (str(library),))
 
     @staticmethod
     def for_macos(torch: Path, python: Path) -> "Toolchain":
-        """From another system. A Mac uses its own compiler."""
+        """From another system, to check the code. A Mac uses its own compiler."""
         name = "python{}.{}".format(*sys.version_info)
-        headers, library = python / "include" / name, python / f"lib/lib{name}.dylib"
-        return Toolchain("darwin", zig("aarch64-macos.14.0"), torch, headers, library)
+        # The environment has a Mac's C++ library, which Zig would take minutes to build.
+        libraries = ("-nostdlib++", *(f"{python}/lib/lib{each}.dylib" for each in (name, "c++.1")))
+        compiler = zig("aarch64-macos.14.0")
+        return Toolchain("darwin", compiler, torch, python / "include" / name, libraries)
 
     @staticmethod
     def chosen() -> "Toolchain":
@@ -81,8 +83,8 @@ class Toolchain:
             libraries = ["-O2", "-s", *(str(folder / f"{name}.lib") for name in torch_libraries)]
         else:
             libraries = [f"-L{folder}", *(f"-l{name}" for name in torch_libraries)]
-        if self.python_library:
-            libraries.append(str(self.python_library))
+        if self.libraries:
+            libraries += self.libraries
         else:
             libraries += ["-undefined", "dynamic_lookup"] if self.system == "darwin" else ["-ldl"]
         return ["-shared", *libraries, *shlex.split(os.environ.get("LDFLAGS", ""))]
