@@ -15,7 +15,7 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
     if not (_torch.is_any_autocast_enabled() or tensor.is_mps):  # the first overlooks MPS
         return None
     device = tensor.device.type
-    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+    if _torch.has_autocast(device) and torch.is_autocast_enabled(device):
         return torch.get_autocast_dtype(device)
     return None
 

@@ -10,7 +10,7 @@ from flash_ext import _torch
 def can_pack(padded: Tensor) -> bool:
     """Whether shapes may depend on this mask's values."""
     if torch.compiler.is_dynamo_compiling():
-        return not (torch.compiler.is_exporting() or _torch.in_transform())
+        return not (_torch.is_exporting() or _torch.in_transform())
     return _torch.is_readable(padded)
 
 

@@ -21,7 +21,7 @@ _MOST_COPIED = 1 << 20
 
 def eagerly(function: Callable[..., Any]) -> Any:
     """For a function that makes a record, which no tracer can follow."""
-    if torch.compiler.is_exporting():
+    if _torch.is_exporting():
         raise ArgumentError("a BlockMask or a score_mod cannot be exported: pass a dense mask")
     if torch.compiler.is_compiling():
         return torch.compiler.disable(function, reason="mask_mod and score_mod run outside graphs")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, strided  # torch also loads the libraries that the extension links to
-from torch.compiler import is_compiling, is_exporting
+from torch.compiler import is_compiling
 from torch.jit import is_tracing
 from torch.overrides import has_torch_function
 
@@ -45,7 +45,7 @@ def serves(tensors: Sequence[Tensor | None]) -> bool:
 
     Tensor subclasses, modes, tracers and the tools behind an export know only torch's operators.
     """
-    if _is_intercepted(tensors) or is_exporting() or is_tracing():
+    if _is_intercepted(tensors) or _torch.is_exporting() or is_tracing():
         return False
     for tensor in tensors:
         if tensor is None:

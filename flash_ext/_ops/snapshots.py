@@ -34,7 +34,7 @@ def snapshot(tensor: Tensor, *operands: Tensor) -> Tensor:
     it is returned as it is, and autograd raises if it changes before the backward.
     """
     if not is_plain(tensor):
-        compiled = isinstance(tensor, _torch.FunctionalTensor) and not torch.compiler.is_exporting()
+        compiled = isinstance(tensor, _torch.FunctionalTensor) and not _torch.is_exporting()
         return _in_graph(tensor.detach()) if compiled and tensor.is_cpu else tensor
     if tensor.requires_grad and not torch.is_grad_enabled():
         with torch.enable_grad():  # a second derivative reaches `tensor` through its snapshot

@@ -87,7 +87,7 @@ def _applies(*tensors: Tensor | None) -> bool:
     for tensor in tensors:
         if isinstance(tensor, (_torch.FakeTensor, _torch.FunctionalTensor)):
             # An exported program has to run without us.
-            if torch.compiler.is_exporting() or not compiler.cache_key_tag.endswith(CACHE_TAG):
+            if _torch.is_exporting() or not compiler.cache_key_tag.endswith(CACHE_TAG):
                 return False
         elif tensor is not None and _torch.has_own_dispatch(tensor):
             return False  # a subclass that knows only torch's operators

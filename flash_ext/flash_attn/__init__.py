@@ -3,6 +3,7 @@
 Or it changes nothing, after `install()`.
 """
 
+import contextlib
 import importlib.util
 import sys
 
@@ -41,6 +42,10 @@ def install() -> bool:
     It changes nothing, and returns False, where the real flash-attn is installed.
     """
     if "flash_attn" not in sys.modules and importlib.util.find_spec("flash_attn") is None:
+        # Early releases of transformers 5 fail on a flash_attn that no distribution owns.
+        with contextlib.suppress(ImportError, AttributeError):
+            checks = importlib.import_module("transformers.utils.import_utils")
+            checks.PACKAGE_DISTRIBUTION_MAPPING["flash_attn"] = ["flash_ext"]
         for name, module in list(sys.modules.items()):
             if name == __name__ or name.startswith(f"{__name__}."):
                 sys.modules[name.removeprefix("flash_ext.")] = module

@@ -16,11 +16,11 @@ from flash_ext.huggingface.rules import Rule
 
 def create(**arguments: Any) -> Tensor:
     """The mask interface of transformers."""
-    from transformers import masking_utils as masks
+    from transformers.masking_utils import eager_mask  # in a way that torch 2.11 can compile
 
     arguments.update(rules.NEVER_SKIP)
     if _torch.is_recording_graph():
-        return masks.eager_mask(**arguments)
+        return eager_mask(**arguments)
 
     transformed = _torch.in_transform()
 
@@ -28,7 +28,7 @@ def create(**arguments: Any) -> Tensor:
         # The mask outlives whichever mode or transform happens to read it first.
         outside = contextlib.nullcontext() if transformed else _torch.outside_transforms()
         with outside, _torch.outside_dispatch_modes(), torch.inference_mode(False):
-            return masks.eager_mask(**arguments).contiguous()
+            return eager_mask(**arguments).contiguous()
 
     with torch.inference_mode(False):  # so that a backward may keep the rule's tensors
         # The owners of these two may change them in place, as a static cache does its offset.

@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from flash_ext import _torch
+
 
 def exporting() -> bool:
     """Whether a graph of torch's own operators is being recorded."""
     if torch.jit.is_scripting():
         return True
-    return torch.jit.is_tracing() or (torch.compiler.is_exporting() and _exporting_onnx())
+    return torch.jit.is_tracing() or (_torch.is_exporting() and _exporting_onnx())
 
 
 @torch.jit.unused

@@ -8,6 +8,8 @@ from paired_models import CONFIGS, SIZES, tiny
 
 from flash_ext.huggingface import batching
 
+pytest.importorskip("transformers", minversion="5.27")
+
 PROMPTS = [[3 + (n * i) % 40 for i in range(length)] for n, length in enumerate((3, 40, 1, 17), 1)]
 MODELS = {
     **CONFIGS,

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 from harness import run_python, runs_kernel
-from paired_models import CONFIGS, assert_same, batch, outcome
+from paired_models import CONFIGS, assert_same, batch, outcome, skip_unless_switchable
 
 import flash_ext
 from flash_ext import _C
@@ -52,6 +52,7 @@ def padded_batch(side):
 @pytest.mark.parametrize("side", ["right", "left", "between"])
 def test_skip_padding(name, side):
     (ours, theirs), (inputs, kept) = pair(encoder(name), skip_padding=True), padded_batch(side)
+    skip_unless_switchable(ours)
     layer = [m for m in ours.modules() if type(m).__name__ == LAYERS[name]][-1]
     linear, seen = [m for m in layer.modules() if type(m) is torch.nn.Linear][-1], []
     linear.register_forward_hook(lambda _, x, out: seen.append(out.shape[:2].numel()))

@@ -4,7 +4,17 @@ import pytest
 import torch
 import transformers
 from harness import peak_mib, runs_kernel
-from paired_models import CONFIGS, SIZES, VISION, assert_same, batch, compare, outcome, tiny
+from paired_models import (
+    CONFIGS,
+    SIZES,
+    VISION,
+    assert_same,
+    batch,
+    compare,
+    outcome,
+    skip_unless_switchable,
+    tiny,
+)
 
 import flash_ext
 
@@ -77,12 +87,15 @@ SPARSE = {"index_topk": 4, "index_n_heads": 2, "q_lora_rank": 16, "kv_lora_rank"
     ("name", "more"), [("deepseek_v32", SPARSE | {"num_key_value_heads": 4}), ("inkling2_text", {})]
 )
 def test_selected_keys_and_a_sink_for_each_token(name, more):
+    if name not in transformers.CONFIG_MAPPING:
+        pytest.skip("this release of transformers lacks the model")
     experts = {"moe_intermediate_size": 8, "n_routed_experts": 4, "num_experts_per_tok": 2}
     config, inputs = transformers.CONFIG_MAPPING[name](**SIZES | experts | more), batch("right")
     compare(tiny(config, transformers.AutoModel), inputs["attention_mask"].bool(), **inputs)
 
 
 def test_a_learned_position_bias_and_cross_attention():
+    skip_unless_switchable(transformers.T5Model)
     config = transformers.T5Config(
         vocab_size=50,
         d_model=32,

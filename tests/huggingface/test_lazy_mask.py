@@ -29,7 +29,9 @@ def masked(models=None):
     """For each of ours and eager: a function from a mask to logits, and a mask for it."""
     ids = torch.randint(2, 50, (2, 6))
     for model in models or tiny(CONFIGS["llama"]):
-        mask = create_causal_mask(model.config, torch.empty(2, 6, 32), PADDING, None)
+        mask = create_causal_mask(
+            model.config, torch.empty(2, 6, 32), PADDING, past_key_values=None
+        )
         yield lambda mask, model=model: model(ids, mask, use_cache=False).logits, mask
 
 
@@ -106,7 +108,9 @@ def test_a_copy_of_the_mask_has_its_values_and_is_independent(duplicate):
 
 def test_a_mask_that_was_only_read_still_skips_what_it_hides():
     model, ids = tiny(CONFIGS["gemma2"])[0], torch.randint(2, 50, (1, 1024))
-    mask = create_sliding_window_causal_mask(model.config, torch.empty(1, 1024, 32), None, None)
+    mask = create_sliding_window_causal_mask(
+        model.config, torch.empty(1, 1024, 32), None, past_key_values=None
+    )
     work = [kernel_work()]
     for use in (torch.Tensor.dim, torch.sum, torch.Tensor.zero_):
         use(mask)
@@ -151,7 +155,9 @@ def test_a_mask_from_inference_mode_can_be_trained_with():
     ids, results = torch.randint(2, 50, (2, 6)), []
     for model in tiny(ONE_LAYER):
         with torch.inference_mode():
-            mask = create_causal_mask(model.config, torch.empty(2, 6, 32), PADDING.clone(), None)
+            mask = create_causal_mask(
+                model.config, torch.empty(2, 6, 32), PADDING.clone(), past_key_values=None
+            )
         results.append(outcome(model, ..., input_ids=ids, attention_mask=mask))
     assert_same(*results)
 
@@ -190,7 +196,7 @@ def bare_attentions(write):
         layer = model.model.layers[0].self_attn
 
         def make(padding, config=model.config):
-            return create_causal_mask(config, torch.empty(2, 6, 32), padding, None)
+            return create_causal_mask(config, torch.empty(2, 6, 32), padding, past_key_values=None)
 
         def use(mask, layer=layer, attention=attention):
             if write:

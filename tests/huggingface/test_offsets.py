@@ -14,6 +14,7 @@ from paired_models import (
     compare,
     tiny,
 )
+from transformers.models.mllama.configuration_mllama import MllamaTextConfig
 
 # Keywords that are meant for the text
 
@@ -113,7 +114,7 @@ def test_offsets_do_not_reach_the_cross_attention_of_a_decoder_alone():
 
 
 def test_layers_of_cross_attention_that_get_no_mask_see_the_whole_image():
-    config = transformers.MllamaTextConfig(**SIZES, cross_attention_layers=[1])
+    config = MllamaTextConfig(**SIZES, cross_attention_layers=[1])
     ours = transformers.MllamaTextModel(config)
     ours.layers[1].cross_attn_attn_gate.data.fill_(1)
     eager = copy.deepcopy(ours)
@@ -223,5 +224,7 @@ def test_nor_does_a_model_for_images_that_is_given_none():
     for inputs in (short, long):
         inputs["token_type_ids"] = torch.zeros_like(inputs["input_ids"])
     compare(models, **short)
+    if not hasattr(transformers.masking_utils, "blockwise_overlay"):
+        pytest.skip("in this release of transformers, the model has a mask function of its own")
     with torch.no_grad():
         assert peak_mib(lambda: models[0](**long)) < 96  # a boolean mask takes 256

@@ -1,5 +1,7 @@
 """`torch.nn.attention.varlen` on the CPU."""
 
+import inspect
+
 import pytest
 import torch
 from oracle import random, varlen_definition
@@ -7,13 +9,14 @@ from torch.nn.attention import varlen
 
 import flash_ext
 
+KEYWORDS = inspect.signature(varlen.varlen_attn).parameters  # torch 2.11 has fewer
 OF_Q, OF_K = (torch.tensor(cuts, dtype=torch.int32) for cuts in ([0, 3, 3, 40], [0, 9, 12, 60]))
 
 
 @pytest.mark.parametrize("window", [(-1, -1), (-1, 0), (5, 2)])
 def test_results_and_gradients(window):
-    q, k, v = random(40, 4, 8), random(60, 2, 8), random(60, 2, 8)
-    options = {"scale": 0.3, "enable_gqa": True}
+    options = {"scale": 0.3} | ({"enable_gqa": True} if "enable_gqa" in KEYWORDS else {})
+    q, k, v = random(40, 4 if "enable_gqa" in options else 2, 8), random(60, 2, 8), random(60, 2, 8)
     with flash_ext.override_sdpa(), torch.autocast("cpu"):  # which it does not follow
         out = varlen.varlen_attn(q, k, v, OF_Q, OF_K, 37, 48, window_size=window, **options)
     window = [None if side < 0 else side for side in window]
@@ -23,6 +26,7 @@ def test_results_and_gradients(window):
     )
 
 
+@pytest.mark.skipif("block_table" not in KEYWORDS, reason="this torch has no caches")
 @pytest.mark.parametrize("has_pages", [False, True])
 def test_caches(has_pages):
     q, (k, v), used = torch.randn(40, 2, 8), torch.randn(2, 60, 2, 8), torch.tensor([4, 0, 41])

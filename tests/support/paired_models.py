@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 import transformers
 from harness import runs_kernel
@@ -78,3 +79,8 @@ def assert_same(ours, theirs):
 def compare(models, kept=..., **inputs):
     with runs_kernel():
         assert_same(*(outcome(model, kept, **inputs) for model in models))
+
+
+def skip_unless_switchable(model):
+    if not model._can_set_attn_implementation():
+        pytest.skip("in this release of transformers, the model cannot change its attention")

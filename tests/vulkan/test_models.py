@@ -109,7 +109,7 @@ def test_generation(name, options):
 )
 def test_other_ways_to_generate(options):
     model = small_models.model("llama").eval()
-    expected = generate(model, "llama", "cpu", 8, **options)
+    expected = generate(copy.deepcopy(model), "llama", "cpu", 8, **options)  # it may keep its cache
     with counted() as counts:
         assert generate(model.to(GPU), "llama", GPU, 8, **options).tolist() == expected.tolist()
     assert counts["fallbacks"] == []
