@@ -75,18 +75,20 @@ _active_mode = _find("torch._C:_get_dispatch_mode")
 _recording_mode = _find("torch.utils._python_dispatch:_detect_infra_mode")
 
 
-@_needs("torch.compiler", "_is_exporting_flag")
+def _untraced(function: Function) -> Function:
+    """As `torch.compiler.assume_constant_result`, which takes seconds to import the compiler."""
+    function.__dict__["_dynamo_marked_constant"] = True
+    return function
+
+
+@_untraced  # torch 2.11 would answer True in every compilation
 def is_exporting() -> bool:
-    """Under torch 2.11, `torch.compiler.is_exporting()` is also true for `torch.compile`."""
-    return torch.compiler._is_exporting_flag
+    return torch.compiler.is_exporting()
 
 
+@_untraced  # torch 2.11 would fail
 def has_autocast(device: str) -> bool:
     return torch.amp.is_autocast_available(device)
-
-
-# Torch 2.11 cannot trace it. The public way to say this would import the compiler, for seconds.
-has_autocast.__dict__["_dynamo_marked_constant"] = True
 
 
 @_needs("torch._C:_TorchDispatchModeKey", "FAKE", "PROXY", "FUNCTIONAL")

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import gc
 import inspect
-import io
 import logging
 import pickle
 import weakref
@@ -12,6 +11,7 @@ from unittest import mock
 
 import pytest
 import torch
+from harness import torchscript
 from layers import outcome
 from torch import nn
 from torch.nn.utils import parametrizations, prune
@@ -178,18 +178,13 @@ def test_later_changes_to_the_weight(change):
     torch.testing.assert_close(change(ours[0])(X), change(theirs[0])(X))
 
 
-def _scripted(model):
-    torch.jit.save(torch.jit.script(model), file := io.BytesIO())
-    return torch.jit.load(io.BytesIO(file.getvalue()))
-
-
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 @pytest.mark.parametrize(
     ("tool", "products"),
     [
         (lambda model: torch.compile(model, backend="aot_eager", fullgraph=True), 6),
-        (_scripted, 0),
-        (lambda model: torch.jit.trace(model, X), 0),
+        (torchscript, 0),
+        (lambda model: torchscript(model, X), 0),
         (lambda model: torch.export.export(model, (X,)).module(), 0),
         (torch.fx.symbolic_trace, 6),
     ],

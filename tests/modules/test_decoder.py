@@ -1,11 +1,10 @@
 """The decoder layer against torch's."""
 
-import io
 import pickle
 
 import pytest
 import torch
-from harness import runs_kernel
+from harness import runs_kernel, torchscript
 from layers import HEADS, WIDTH, assert_same, decoders, tokens
 from torch import nn
 
@@ -90,15 +89,10 @@ def test_convert_reaches_it_and_it_pickles():
     assert_same(ours, theirs, tokens(3, 9), tokens(), tgt_mask=CAUSAL)
 
 
-def _scripted(layer):
-    torch.jit.save(torch.jit.script(layer), file := io.BytesIO())
-    return torch.jit.load(io.BytesIO(file.getvalue()))
-
-
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 @pytest.mark.parametrize("norm_first", [False, True])
 @pytest.mark.parametrize(
-    "tool", [_scripted, lambda m: torch.compile(m, backend="aot_eager", fullgraph=True)]
+    "tool", [torchscript, lambda m: torch.compile(m, backend="aot_eager", fullgraph=True)]
 )
 def test_it_scripts_and_compiles(norm_first, tool):
     (ours, theirs), inputs = decoders(norm_first=norm_first), (tokens(), tokens(3, 9))

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import vulkan
+from harness import torchscript, vulkan
 from layers import WIDTH, decoders, layers, outcome, tokens
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -148,7 +148,7 @@ def _exported(layer):
 @pytest.mark.parametrize(
     "tool",
     [
-        torch.jit.script,
+        torchscript,
         _exported,
         lambda layer: torch.compile(layer, backend="aot_eager"),
         lambda layer: torch.compile(layer, backend="aot_eager", fullgraph=True),

@@ -6,7 +6,7 @@ import io
 import pytest
 import torch
 import torch._inductor.config
-from harness import runs_kernel
+from harness import runs_kernel, torchscript
 from layers import WIDTH, assert_same, layers, outcome, tokens
 from oracle import random
 from torch._subclasses import FakeTensorMode
@@ -298,17 +298,11 @@ def test_the_override_leaves_no_trace_in_exports_and_caches(mode):
 @pytest.mark.parametrize("how", ["script", "trace"])
 def test_torchscript_runs_without_our_operators(how):
     ours, theirs = layers()
-    inputs, file = (
-        (tokens(), torch.randn(7, 7).double(), padding(3, 7).double() * -1e9),
-        io.BytesIO(),
-    )
-    torch.jit.save(
-        torch.jit.script(ours) if how == "script" else torch.jit.trace(ours, inputs), file
-    )
-    file.seek(0)
+    inputs = tokens(), torch.randn(7, 7).double(), padding(3, 7).double() * -1e9
+    loaded = torchscript(ours, *inputs) if how == "trace" else torchscript(ours)
     with runs_kernel(False):
         assert_same(
-            torch.jit.load(file),
+            loaded,
             theirs,
             tokens(2, 9),
             torch.randn(9, 9).double(),
@@ -320,7 +314,7 @@ def test_torchscript_runs_without_our_operators(how):
 def test_scripted_attention(options):
     module = flash_ext.MultiheadAttention(WIDTH, 2, **options)
     query, key = torch.randn(4, 2, WIDTH), torch.randn(6, 2, module.kdim)
-    torch.testing.assert_close(torch.jit.script(module)(query, key, key), module(query, key, key))
+    torch.testing.assert_close(torchscript(module)(query, key, key), module(query, key, key))
 
 
 def test_symbolic_tracing_treats_the_layer_as_a_leaf():

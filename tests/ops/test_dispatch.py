@@ -137,6 +137,7 @@ def test_any_one_tensor_may_be_the_only_one_with_a_gradient(learned):
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
 def test_a_trace_records_the_call_and_not_its_result():
     first, second = torch.randn(2, 3, 4)
     traced = torch.jit.trace(lambda x: attention(x, x, x), first, check_trace=False)

@@ -57,7 +57,7 @@ def test_results_have_torchs_strides(order, case, grad):
 @pytest.mark.parametrize("changed", ["query", "key", "mask", "result"])
 def test_what_torchs_math_back_end_lets_callers_change(changed):
     def gradients():
-        q, k, v = (t[0].clone() for t in (Q, K, V))
+        q, k, v = (t[0].clone() for t in (Q, K, V[..., :4]))  # which its flash back end refuses
         mask = torch.arange(180.0).view(9, 20).sin()
         out = sdpa(q, k, v, mask)
         {"query": q, "key": k, "mask": mask, "result": out}[changed].mul_(2)

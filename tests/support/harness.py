@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import io
 import itertools
 import os
 import subprocess
@@ -152,3 +153,12 @@ def run_python(code, env=None, check=True, prefix=()):
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
     assert not check or result.returncode == 0, result.stdout + result.stderr
     return result
+
+
+def torchscript(module, *inputs):
+    """The module scripted, or traced if there are inputs, and then saved and loaded."""
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("this release of torch has no TorchScript")
+    compiled = torch.jit.trace(module, inputs) if inputs else torch.jit.script(module)
+    torch.jit.save(compiled, file := io.BytesIO())
+    return torch.jit.load(io.BytesIO(file.getvalue()))
