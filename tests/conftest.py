@@ -6,7 +6,7 @@ import pytest
 import torch
 from harness import BACKENDS, DEVICES, WHY_NO_VULKAN, use_backend, use_device, vulkan
 from hypothesis import HealthCheck, settings
-from sampling import is_worth_repeating, quick_sample
+from sampling import is_worth_repeating, one_of_each_other, quick_sample
 
 # FLASH_EXT_EXAMPLES turns the seeded property tests into a long, random search.
 EXAMPLES = os.environ.get("FLASH_EXT_EXAMPLES")
@@ -17,7 +17,7 @@ collect_ignore += ["huggingface"] * (find_spec("transformers") is None and not R
 
 
 def pytest_addoption(parser):
-    choices = ["quick", "long", "all"]
+    choices = ["quick", "others", "long", "all"]
     parser.addoption("--part", choices=choices, default="all", help="see support/sampling.py")
     parser.addoption("--round", type=int, choices=range(4), help="only some of the files")
 
@@ -25,7 +25,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     settings.register_profile(
         "project",
-        max_examples=int(EXAMPLES or (12 if config.option.part == "quick" else 100)),
+        max_examples=int(EXAMPLES or (12 if config.option.part in ("quick", "others") else 100)),
         derandomize=not EXAMPLES,
         database=None,
         deadline=None,
@@ -41,6 +41,7 @@ def pytest_collection_modifyitems(config, items):
     sample = quick_sample(items)
     wanted = {
         "quick": lambda item: item in sample,
+        "others": one_of_each_other(items, sample).__contains__,
         "long": lambda item: item not in sample or is_worth_repeating(item),
         "all": lambda item: True,
     }[config.option.part]

@@ -1,4 +1,4 @@
-"""Cuts the tests in two: a quick sample for `make test`, and the rest for `make test-long`.
+"""Cuts the tests into a quick sample for `make test`, and the rest for `make test-long`.
 
 The sample has enough cases of each grid of parameters to use every value of every parameter, up
 to a limit. It gives property tests fewer examples, and leaves out the tests that are marked `long`.
@@ -40,6 +40,14 @@ def quick_sample(items):
     }
 
 
+def one_of_each_other(items, sample):
+    """A case of each test that `sample` lacks, and another if it lacks that test on Vulkan."""
+    grids = collections.defaultdict(list)
+    for item in items:
+        grids[item.function, item.get_closest_marker("vulkan") is None].append(item)
+    return {next(_covering(cases)) for cases in grids.values() if sample.isdisjoint(cases)}
+
+
 def is_worth_repeating(item):
-    """The long run has more examples for a property test, and in CI another Vulkan driver."""
+    """The long run has more examples for a property test, and may have another Vulkan driver."""
     return is_hypothesis_test(item.function) or item.get_closest_marker("vulkan") is not None
