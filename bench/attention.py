@@ -1,11 +1,13 @@
 """Attention beside torch's SDPA."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 import flash_ext
 from bench import measure
@@ -74,6 +76,19 @@ SUITE = [
 ]
 
 
+def _with_both_masks(
+    sdpa: Callable[..., Tensor], arguments: tuple[Any, ...], options: dict[str, Any]
+) -> Callable[..., Tensor]:
+    """Where torch refuses a mask beside `is_causal`, its users have to merge the two."""
+    with contextlib.suppress(RuntimeError):
+        sdpa(*arguments, **options)
+        return sdpa
+    query, key, value, mask, dropout, _ = arguments
+    seen = torch.ones(query.shape[-2], key.shape[-2], dtype=torch.bool).tril().to(query.device)
+    hidden = False if mask.dtype == torch.bool else -torch.inf
+    return lambda *_, **__: sdpa(query, key, value, mask.where(seen, hidden), dropout, **options)
+
+
 class Workload:
     """A case's tensors."""
 
@@ -122,6 +137,8 @@ class Workload:
         arguments = (*self.inputs, self.mask, case.dropout, case.causal)
         if case.key_heads:
             options["enable_gqa"] = True
+        if attention is F.scaled_dot_product_attention and case.causal and case.mask:
+            attention = _with_both_masks(attention, arguments, options)
         if case.forward_only:
             return lambda: attention(*arguments, **options)
         return lambda: torch.autograd.grad(
@@ -147,7 +164,7 @@ class Workload:
                     else scores + mask
                 )
             weights = (scores.masked_fill(above, -torch.inf) if case.causal else scores).softmax(-1)
-            weights = torch.nn.functional.dropout(weights, case.dropout)
+            weights = F.dropout(weights, case.dropout)
             return (weights.unflatten(1, (key.shape[1], -1)) @ value[:, :, None]).flatten(1, 2)
 
         return self.run(attention)
@@ -170,7 +187,7 @@ def compare(case: Case, seconds: float, memory: bool = True) -> Row:
     workload = Workload(case)
     runs = {
         "ours": workload.run(flash_ext.scaled_dot_product_attention),
-        "torch": workload.run(torch.nn.functional.scaled_dot_product_attention),
+        "torch": workload.run(F.scaled_dot_product_attention),
     }
     if case.device != "cpu":  # where torch's function is ours too
         return {

@@ -11,13 +11,14 @@ namespace {
 
 constexpr int kTileVectors = 3, kTileAccumulators = 12;
 
-// A tile takes all 16 registers, and a compiler that may move a sum to another one spills.
+// A tile takes all 16 registers. A compiler spills if it may move a sum to another one, or a load
+// ahead of these instructions.
 FLASH_INLINE Floats add_product(Floats sum, Floats a, Floats b) {
-  asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
   return sum;
 }
 FLASH_INLINE Doubles add_product(Doubles sum, Doubles a, Doubles b) {
-  asm("vfmadd231pd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  asm volatile("vfmadd231pd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
   return sum;
 }
 
