@@ -93,7 +93,7 @@ def test(wheel: Path, arguments: list[str]) -> None:
     from flash_ext import _C
 
     pip_install("--force-reinstall", "--no-deps", wheel.as_uri().replace("///", "///Z:/"))
-    pip_install("flash_ext[examples,huggingface,test]", "accelerate", "peft")
+    pip_install("flash_ext[examples,test]")  # transformers needs a library that Wine 8 lacks
     listed = ["git", "ls-files", "--cached", "--others", "--exclude-standard"]
     shutil.rmtree(TESTS)
     shutil.copytree(PYTHON / "Lib/site-packages/flash_ext", TESTS / "flash_ext")
