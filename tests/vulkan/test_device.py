@@ -1,6 +1,7 @@
 """The Vulkan device behaves as a torch device does, and fails clearly."""
 
 import copy
+import gc
 import io
 from concurrent.futures import ThreadPoolExecutor
 
@@ -73,6 +74,7 @@ def test_a_step_never_touches_the_host():
 def test_memory_is_flat_over_a_thousand_steps():
     steps = training(GPU, tokens=2)
     take(steps, 5)
+    gc.collect()  # what earlier tests left
     before = vulkan.memory_allocated(), vulkan.memory_reserved()
     assert peak_mib(lambda: [next(steps).item() for _ in range(1000)]) < 8
     assert (vulkan.memory_allocated(), vulkan.memory_reserved()) == before
