@@ -44,7 +44,7 @@ def one_of_each_other(items, sample):
     """A case of each test that `sample` lacks, and another if it lacks that test on Vulkan."""
     grids = collections.defaultdict(list)
     for item in items:
-        if item.path.name != "test_op_db.py":  # whose count of all operators takes minutes
+        if not item.get_closest_marker("minutes"):
             grids[item.function, item.get_closest_marker("vulkan") is None].append(item)
     return {next(_covering(cases)) for cases in grids.values() if sample.isdisjoint(cases)}
 

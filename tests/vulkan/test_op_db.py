@@ -226,6 +226,7 @@ def test_operator(op, dtype):
 
 
 @pytest.mark.long
+@pytest.mark.minutes
 def test_most_operators_need_no_fallback():
     def is_native(op):
         with counted() as counts:

@@ -56,6 +56,7 @@ IN_SHADERS = {
 
 
 @pytest.mark.long
+@pytest.mark.minutes
 def test_a_gpu_s_shapes_stay_in_bounds():
     code = """
         import torch
@@ -68,6 +69,7 @@ def test_a_gpu_s_shapes_stay_in_bounds():
 
 
 @pytest.mark.long
+@pytest.mark.minutes
 def test_the_checks_inside_shaders_can_fail():
     code = """
         import torch, flash_ext.vulkan
