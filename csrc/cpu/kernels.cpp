@@ -35,19 +35,22 @@ const Kernels& kernels() { return *selected_isa().kernels; }
 
 // These two run again with the guard on if what is hidden may have reached a result.
 void attention_forward(const Problem& problem, const Threads& threads) {
-  Arena arena;
-  const auto forward = attention_for(problem).forward;
-  if (!shows_nothing_hidden(problem, forward(problem, threads, false)))
-    forward(problem, threads, true);
+  const auto attempt = [&](bool guarded) {
+    Arena arena;
+    return attention_for(problem).forward(problem, threads, guarded);
+  };
+  if (!shows_nothing_hidden(problem, attempt(false))) attempt(true);
 }
 
 void attention_backward(const Problem& problem, const Gradients& gradients,
                         const Threads& threads) {
-  Arena arena;
-  const auto backward = attention_for(problem).backward;
-  if (shows_nothing_hidden(problem, backward(problem, gradients, threads, false))) return;
+  const auto attempt = [&](bool guarded) {
+    Arena arena;
+    return attention_for(problem).backward(problem, gradients, threads, guarded);
+  };
+  if (shows_nothing_hidden(problem, attempt(false))) return;
   for (const Operand& bias : gradients.biases) zero_dense(bias);
-  backward(problem, gradients, threads, true);
+  attempt(true);
 }
 
 Counters& counters() {

@@ -30,6 +30,9 @@ struct Kernels {
 
 const Kernels& kernels();
 
+// Which of AVX2's two register tiles is the faster on this processor. Both give the same bits.
+extern bool prefers_small_tiles;
+
 // Running totals over all calls, by which tests see what the kernels did.
 struct Counters {
   std::atomic<Index> scores{0};         // scores computed, forward and backward

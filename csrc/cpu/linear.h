@@ -15,9 +15,7 @@ void multiply_in_blocks(const Matmul& job, const Epilogue& then, const Threads& 
       threads.useful_for(0.25 * std::max(rows.size(), kCell) * cols.size() * job.left.cols);
   const Extent block = Product::choose_block(job, workers);
   const Index across = ceil_div(cols.size(), block.cols);
-  std::vector<Product> products;
-  products.reserve(workers);
-  for (int w = 0; w < workers; ++w) products.emplace_back(job, block);
+  std::vector<Product> products = make_workers<Product>(workers, job, block);
   const EpilogueKernel<T> epilogue(then);
   TaskQueue queue(ceil_div(rows.size(), block.rows) * across, workers);
   threads.run(workers, [&](int worker) {

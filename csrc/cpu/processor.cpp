@@ -44,6 +44,11 @@ bool has_amx() {
 #endif
 }
 
+bool is_zen_3_or_4() {
+  const unsigned version = Leaf(1).eax, family = (version >> 8 & 0xF) + (version >> 20 & 0xFF);
+  return is_amd() && family == 0x19;
+}
+
 std::vector<InstructionSet> vector_sets() {
   constexpr unsigned kAvxRegisters = 0x06, kAvx512Registers = 0xE0;
   constexpr unsigned kAvx512Parts = bit_AVX512F | bit_AVX512DQ | bit_AVX512BW | bit_AVX512VL;
@@ -88,6 +93,12 @@ const std::vector<InstructionSet>& all_sets() {
 std::atomic<std::size_t> selected{0};
 
 }  // namespace
+
+#if defined(__x86_64__)
+bool prefers_small_tiles = is_zen_3_or_4();
+#else
+bool prefers_small_tiles = false;
+#endif
 
 std::vector<std::string> supported_isas() {
   std::vector<std::string> names;

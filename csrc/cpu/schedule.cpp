@@ -25,7 +25,7 @@ Index even_block(Index length, Index limit, Index step) {
 
 // As many as stay in the second-level cache, with their gradients, at the usual head sizes.
 Index queries_per_block() {
-  static const bool roomy = os::second_level_cache_bytes() >= 1 << 20;
+  static const bool roomy = os::second_level_cache_bytes() >= 512 << 10;
   return roomy ? 512 : 256;
 }
 
@@ -109,6 +109,16 @@ double Schedule::input_bytes() const {
 }
 
 bool Schedule::fits_in_cache() const { return input_bytes() <= 4 * kCachedBytes * workers_; }
+
+// With little arithmetic for each byte, a core that reads in order does best by itself.
+bool Schedule::gains_by_prefetching() const {
+  const auto is_dense = [](const Matrix& m) { return m.row_stride == m.cols && m.col_stride == 1; };
+  const bool reads_in_order =
+      !problem_.pages && is_dense(problem_.key.layout()) && is_dense(problem_.value.layout());
+  const double per_word = 4.0 * problem_.longest(false) / size_of(problem_.dtype());
+  const bool is_light = per_word <= (input_bytes() > kLastLevelBytes ? 1 : 4);
+  return !fits_in_cache() && !(reads_in_order && is_light);
+}
 
 Task Schedule::task_of(const Task& block, Index head) const {
   Task task{head, block.sequence, block.queries, block.keys};

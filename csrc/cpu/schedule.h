@@ -33,8 +33,7 @@ class Schedule {
   // What workers take from the queue: each is a run of consecutive tasks.
   Index batches() const { return tasks() / tasks_per_batch_; }
   double input_bytes() const;
-  // Whether the inputs are so small that prefetching would cost more than it is likely to gain.
-  bool fits_in_cache() const;
+  bool gains_by_prefetching() const;
   // Whether any task waits for an earlier one.
   bool ordered() const { return ordered_; }
   TileClassifier classifier(const Task& task) const {
@@ -44,6 +43,7 @@ class Schedule {
  protected:
   Schedule(const Problem& problem, const Threads& threads, Index keys_per_block);
   Task task_of(const Task& block, Index head) const;
+  bool fits_in_cache() const;
 
   const Problem& problem_;
   int workers_;

@@ -39,7 +39,7 @@ class Worker {
         queries_(block_.queries, problem.key_width()),
         tiles_(TileClassifier::capacity(block_)),
         bundle_(schedule.bundle()),
-        prefetches_(!schedule.fits_in_cache()) {}
+        prefetches_(schedule.gains_by_prefetching()) {}
 
   void start_task(const Task& task) {
     task_ = task;
@@ -148,7 +148,7 @@ class Worker {
   // Takes what `write_rows` returns.
   void note_written(Vec<T> sum) { store(written_, load(written_) + sum); }
 
-  char apart_[kCacheLine];  // from the previous worker. Aligning instead would slow malloc down
+  char apart_[kGapBytes];  // from the previous worker
   const Problem& problem_;
   BlockSize block_;
   Products products_;
@@ -172,9 +172,7 @@ class Worker {
 // results are finite.
 template <class Pass, class Tasks, class... Arguments>
 bool run_tasks(const Tasks& schedule, const Threads& threads, Arguments&... arguments) {
-  std::vector<Pass> passes;
-  passes.reserve(schedule.workers());
-  for (int w = 0; w < schedule.workers(); ++w) passes.emplace_back(arguments...);
+  std::vector<Pass> passes = make_workers<Pass>(schedule.workers(), arguments...);
   TaskQueue queue(schedule.batches(), schedule.ordered() ? 1 : schedule.workers());
   threads.run(schedule.workers(), [&](int worker) {
     [[maybe_unused]] const FlushDenormals flush;

@@ -246,8 +246,10 @@ int main(int, char** arguments) {
   if (arguments[2] && cpu::supported_isas()[0] != arguments[2]) ++failures;
   for (const std::string& isa : cpu::supported_isas()) {
     cpu::select_isa(isa);
-    for (int i = 0; i < count; ++i, ++total)
+    for (int i = 0; i < count; ++i, ++total) {
+      cpu::prefers_small_tiles = between(0, 1);
       (i / 4 % 4 ? check_attention : check_linear)(DType(i % 4));
+    }
     std::printf("%s ", isa.c_str());
   }
   std::printf("\nkernels: %d passed, %d failed\n", total - failures, failures);

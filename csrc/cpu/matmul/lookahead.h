@@ -15,7 +15,6 @@ struct Traffic {
 // The blocks that a worker will need next. The last to be added is fetched first.
 class Lookahead {
   static constexpr Index kStepBytes = 4 * kCacheLine;
-  static constexpr Index kLastLevelBytes = 16 << 20;  // of a typical cache
   static constexpr Index kLag = 3072;  // in bytes, between the two requests for a line
 
   struct Addresses {

@@ -68,9 +68,12 @@ struct PlainArithmetic {
   }
 };
 
+// Which of the left factor's strides is known to be 1. That saves a tile's address arithmetic.
+enum class UnitStride { kNone, kRow, kDepth };
+
 // Each tile sums from zero and then meets the destination, so a long sum rounds in blocks.
 // It moves `c` on to the tile below.
-template <class T, class Arithmetic, int kRows, int kVectors, class Right>
+template <class T, class Arithmetic, int kRows, int kVectors, UnitStride kUnit, class Right>
 FLASH_INLINE void register_tile(Scalars<T> a, Rows<Right> b, Index depth, Into<T>& c,
                                 Lookahead::Pace& pace) {
   constexpr int kUnroll = kHasWideTiles ? 2 : 4;
@@ -86,11 +89,14 @@ FLASH_INLINE void register_tile(Scalars<T> a, Rows<Right> b, Index depth, Into<T
         }
       }
       a.data += a.depth_stride;
-      if (!__builtin_constant_p(a.depth_stride)) asm("" : "+r"(a.data));
+      if (kUnit != UnitStride::kDepth) asm("" : "+r"(a.data));
     }
   };
+  const T* below = a.from(kRows).data;  // the next tile's rows, if they follow without gaps
   for (std::size_t groups = std::size_t(depth) / kUnroll; groups > 0; --groups) {
     pace.after(kUnroll * kRows * kVectors * kLanes<T>);
+    if (kUnit == UnitStride::kDepth) __builtin_prefetch(below);
+    below += kUnroll * kRows;
     add_steps(kUnroll);
   }
   FLASH_PRAGMA(GCC unroll 1) for (Index d = depth & (kUnroll - 1); d > 0; --d) add_steps(1);
@@ -118,9 +124,6 @@ FLASH_INLINE void register_tile(Scalars<T> a, Rows<Right> b, Index depth, Into<T
   }
 }
 
-// Which of the left factor's strides is known to be 1. That saves a tile's address arithmetic.
-enum class UnitStride { kNone, kRow, kDepth };
-
 // A column of `count` tiles. It moves `left` and `into` on to the rows below.
 template <class T, class Arithmetic, int kRows, int kVectors, class Right,
           UnitStride kUnit = UnitStride::kNone>
@@ -131,7 +134,7 @@ template <class T, class Arithmetic, int kRows, int kVectors, class Right,
   Into<T> c = into;
   Lookahead::Pace pace(lookahead);
   for (; count > 0; --count, a = a.from(kRows)) {
-    register_tile<T, Arithmetic, kRows, kVectors>(a, b, depth, c, pace);
+    register_tile<T, Arithmetic, kRows, kVectors, kUnit>(a, b, depth, c, pace);
   }
   left = a;
   into = c;
@@ -140,24 +143,41 @@ template <class T, class Arithmetic, int kRows, int kVectors, class Right,
 // With fewer sums in a tile, multiply-adds wait for each other's results.
 constexpr int kBusyAccumulators = 8;
 
-// The tallest tiles that fit the registers, and then one or two lower ones for the rest.
+// On Zen 3 the stores of twelve sums hold up the next tile for 25 cycles, and those of eight for
+// none. Other cores need the twelve, to cover a slower multiply-add or to save loads.
+constexpr bool kHasSmallTiles = kTileAccumulators == 12;
+inline bool takes_small_tiles() { return kHasSmallTiles && prefers_small_tiles; }
+
+template <class T, class Arithmetic, int kRows, int kVectors, class Right>
+FLASH_INLINE auto tile_column_for(const Scalars<T>& a) {
+  using enum UnitStride;
+  if constexpr (!kHasWideTiles && kVectors > 1 && std::is_same_v<T, Right>) {
+    if (a.depth_stride == 1) return tile_column<T, Arithmetic, kRows, kVectors, T, kDepth>;
+    if (a.row_stride == 1) return tile_column<T, Arithmetic, kRows, kVectors, T, kRow>;
+  }
+  return tile_column<T, Arithmetic, kRows, kVectors, Right>;
+}
+
+// The tallest tiles that suit, and then one or two lower ones for the rest.
 template <class T, class Arithmetic, int kVectors, class Right>
 FLASH_INLINE void cover_column(Scalars<T> a, Rows<Right> b, Index rows, Index depth, Into<T> c,
                                Lookahead& lookahead) {
-  constexpr int kTallest = std::min(8, kTileAccumulators / kVectors);
+  constexpr int kMostRows = 8, kTallest = std::min(kMostRows, kTileAccumulators / kVectors);
+  constexpr int kSmall = kHasSmallTiles && kVectors == 2 ? kBusyAccumulators / 2 : kTallest;
   static constexpr auto kByHeight = []<int... kRows>(std::integer_sequence<int, kRows...>) {
-    return std::array{tile_column<T, Arithmetic, kRows + 1, kVectors, Right>...};
+    using Column = decltype(&tile_column<T, Arithmetic, 1, kVectors, Right>);
+    return std::array<Column, kMostRows>{tile_column<T, Arithmetic, kRows + 1, kVectors, Right>...};
   }(std::make_integer_sequence<int, kTallest>{});
-  Index rest = rows % kTallest;
-  if (rest > 0 && rest * kVectors < kBusyAccumulators && rows > kTallest) rest += kTallest;
-  auto tallest = kByHeight.back();
-  if constexpr (!kHasWideTiles && kVectors > 1 && std::is_same_v<T, Right>) {
-    if (a.row_stride == 1)
-      tallest = tile_column<T, Arithmetic, kTallest, kVectors, T, UnitStride::kRow>;
-    if (a.depth_stride == 1)
-      tallest = tile_column<T, Arithmetic, kTallest, kVectors, T, UnitStride::kDepth>;
+  const bool is_small = takes_small_tiles();
+  Index count = is_small ? rows / kSmall : rows / kTallest;
+  Index rest = is_small ? rows % kSmall : rows % kTallest;
+  if (rest > 0 && rest * kVectors < kBusyAccumulators && count > 0) {
+    rest += is_small ? kSmall : kTallest;
+    --count;
   }
-  if (rows > rest) tallest(a, b, (rows - rest) / kTallest, depth, c, lookahead);
+  const auto column = is_small ? tile_column_for<T, Arithmetic, kSmall, kVectors, Right>(a)
+                               : tile_column_for<T, Arithmetic, kTallest, kVectors, Right>(a);
+  if (count > 0) column(a, b, count, depth, c, lookahead);
   for (Index height = rest > kTallest ? rest / 2 : rest; rest > 0; height = rest -= height) {
     kByHeight[height - 1](a, b, 1, depth, c, lookahead);
   }
@@ -168,7 +188,10 @@ template <class T, class Arithmetic, int kVectors, class Right>
 FLASH_INLINE void cover(const Scalars<T>& a, Rows<Right> b, Extent size, Index col,
                         const Into<T>& c, Lookahead& lookahead) {
   Index vectors = ceil_div(size.cols - col, kLanes<T>);
-  for (; vectors >= kVectors && (kVectors < 3 || vectors != kVectors + 1); vectors -= kVectors) {
+  const auto suits = [&] {
+    return kVectors < 3 || (takes_small_tiles() ? vectors % 2 == 1 : vectors != kVectors + 1);
+  };
+  for (; vectors >= kVectors && suits(); vectors -= kVectors) {
     cover_column<T, Arithmetic, kVectors>(a, b.from(0, col), size.rows, size.depth, c.from(0, col),
                                           lookahead);
     col += kVectors * kLanes<T>;
