@@ -42,11 +42,13 @@ BlockSize choose_block(const Problem& problem, int workers, Index keys_per_block
   const auto tasks = [&](Index limit) {
     return problem.heads * ceil_div(problem.queries(), limit);
   };
-  constexpr Index kUsualWidth = 128;
+  constexpr Index kUsualWidth = 256;
   Index limit = queries_per_block();
   for (Index width = problem.key_width(); width > kUsualWidth && limit > 2 * kPanel; width /= 2)
     limit /= 2;
-  while (workers > 1 && limit > kPanel && tasks(limit) < kTasksPerWorker * workers) limit /= 2;
+  // Small blocks stage their keys more often, which only uneven shares make worthwhile.
+  const Index least = problem.heads % workers == 0 ? 4 * kPanel : kPanel;
+  while (workers > 1 && limit > least && tasks(limit) < kTasksPerWorker * workers) limit /= 2;
   while (limit > kCell && tasks(limit) < workers) limit /= 2;
   return {std::min(even_block(queries, limit, std::min(limit, kPanel)), round_up(queries, kCell)),
           even_block(keys, keys_per_block, kCell)};

@@ -92,11 +92,10 @@ FLASH_INLINE void register_tile(Scalars<T> a, Rows<Right> b, Index depth, Into<T
       if (kUnit != UnitStride::kDepth) asm("" : "+r"(a.data));
     }
   };
-  const T* below = a.from(kRows).data;  // the next tile's rows, if they follow without gaps
   for (std::size_t groups = std::size_t(depth) / kUnroll; groups > 0; --groups) {
     pace.after(kUnroll * kRows * kVectors * kLanes<T>);
-    if (kUnit == UnitStride::kDepth) __builtin_prefetch(below);
-    below += kUnroll * kRows;
+    // Four groups read a cache line of each row, and fetch the same of the next tile.
+    if (kUnit == UnitStride::kDepth) __builtin_prefetch(a.from(kRows + groups % 4).data);
     add_steps(kUnroll);
   }
   FLASH_PRAGMA(GCC unroll 1) for (Index d = depth & (kUnroll - 1); d > 0; --d) add_steps(1);
