@@ -121,19 +121,23 @@ class MultiheadAttention(nn.MultiheadAttention):
         """Query, key and value, each as `(..., H, D)`."""
         packed, bias = self.in_proj_weight, self.in_proj_bias
         heads, width = self.num_heads, self.head_dim
+        inputs, counts = [query, key, value], [1, 1, 1]
+        if packed is not None and key is value:  # one product then gives several of the three
+            inputs, counts = ([query], [3]) if query is key else ([query, key], [1, 2])
+        sizes = [count * heads * width for count in counts]
         if packed is not None:
-            if query is key and key is value:
-                together = _linear(query, packed, bias)
-                return list(torch.unflatten(together, -1, [3, heads, width]).unbind(-3))
-            weights = list(packed.chunk(3))
+            weights = _split(packed, sizes)
         else:
             weights = [self.q_proj_weight, self.k_proj_weight, self.v_proj_weight]
-        return [
-            _linear(x, weights[i], None if bias is None else bias.chunk(3)[i]).unflatten(
-                -1, [heads, width]
-            )
-            for i, x in enumerate([query, key, value])
-        ]
+        biases = None if bias is None else _split(bias, sizes)
+        results: list[Tensor] = []
+        for i, x in enumerate(inputs):
+            together = _linear(x, weights[i], None if biases is None else biases[i])
+            if counts[i] == 1:
+                results.append(torch.unflatten(together, -1, [heads, width]))
+            else:
+                results += torch.unflatten(together, -1, [counts[i], heads, width]).unbind(-3)
+        return results
 
     def _tiled_heads_first(self, x: Tensor) -> Tensor:
         """A `(B, H, L, D)` view of a projection."""
@@ -201,6 +205,11 @@ def _mask_or_hint(mask: Tensor | None, causal: bool, trusted: bool) -> tuple[Ten
     if causal and (trusted or mask is None):
         return None, True
     return mask, False
+
+
+def _split(x: Tensor, sizes: list[int]) -> list[Tensor]:
+    """A split into one part would still cost the backward a copy."""
+    return list(x.split(sizes)) if len(sizes) > 1 else [x]
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
