@@ -76,6 +76,10 @@ SUITE = [
 ]
 
 
+def _causal_mask(queries: int, keys: int, device: Any) -> Tensor:
+    return torch.ones(queries, keys, dtype=torch.bool).tril().to(device)
+
+
 def _with_both_masks(
     sdpa: Callable[..., Tensor], arguments: tuple[Any, ...], options: dict[str, Any]
 ) -> Callable[..., Tensor]:
@@ -84,7 +88,7 @@ def _with_both_masks(
         sdpa(*arguments, **options)
         return sdpa
     query, key, value, mask, dropout, _ = arguments
-    seen = torch.ones(query.shape[-2], key.shape[-2], dtype=torch.bool).tril().to(query.device)
+    seen = _causal_mask(query.shape[-2], key.shape[-2], query.device)
     hidden = False if mask.dtype == torch.bool else -torch.inf
     return lambda *_, **__: sdpa(query, key, value, mask.where(seen, hidden), dropout, **options)
 
@@ -148,7 +152,7 @@ class Workload:
     def unfused(self) -> measure.Run:
         """Attention as two products and a softmax, in the inputs' dtype."""
         case = self.case
-        above = torch.ones(case.queries, self.keys, dtype=torch.bool).triu(1).to(case.device)
+        above = ~_causal_mask(case.queries, self.keys, case.device)
 
         def attention(
             query: Tensor, key: Tensor, value: Tensor, mask: Any, *_: Any, **__: Any

@@ -39,9 +39,10 @@ def pytest_collectstart():
 
 def pytest_collection_modifyitems(config, items):
     sample = quick_sample(items)
+    others = one_of_each_other(items, sample) if config.option.part == "others" else ()
     wanted = {
         "quick": lambda item: item in sample,
-        "others": one_of_each_other(items, sample).__contains__,
+        "others": lambda item: item in others,
         "long": lambda item: item not in sample or is_worth_repeating(item),
         "all": lambda item: True,
     }[config.option.part]

@@ -4,8 +4,6 @@ The extensions are linked against PyPI's torch for Apple silicon, so every symbo
 """
 
 import os
-import subprocess
-import sys
 from pathlib import Path
 
 from tools import foreign, native_build, vulkan_build
@@ -20,9 +18,7 @@ def for_macos() -> Toolchain:
     if not (packages / "torch").exists():
         os.environ["CONDA_OVERRIDE_OSX"] = "14.0"
         foreign.create_python("osx-arm64", python, "libcxx>=21")  # as new as Zig's headers
-        install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"]
-        target = ["--platform=macosx_14_0_arm64", f"--target={packages}"]
-        subprocess.run([*install, *target, foreign.TORCH], check=True)
+        foreign.unpack_torch("macosx_14_0_arm64", packages)
     return Toolchain.for_macos(packages / "torch", python)
 
 

@@ -1,4 +1,4 @@
-"""Fetches another operating system's Python from conda-forge, to compile and link against."""
+"""Fetches another operating system's Python and torch, to compile and link against."""
 
 import importlib.metadata
 import shutil
@@ -17,3 +17,9 @@ def create_python(platform: str, folder: Path, *packages: str) -> None:
     create = ["micromamba", "create", "--quiet", "--yes", "--channel", "conda-forge"]
     where = ["--platform", platform, "--prefix", str(folder)]
     subprocess.run([*create, *where, f"python={PYTHON_VERSION}", *packages], check=True)
+
+
+def unpack_torch(platform: str, folder: Path) -> None:
+    """PyPI's torch for that platform, without the packages that it needs to run."""
+    install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"]
+    subprocess.run([*install, f"--platform={platform}", f"--target={folder}", TORCH], check=True)

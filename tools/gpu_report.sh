@@ -6,8 +6,8 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-packages=('setuptools>=77' pybind11 ninja slangtorch==1.3.22 vulkan-object==1.4.366 pyparsing
-  pytest pluggy iniconfig packaging pygments hypothesis sortedcontainers attrs tqdm)
+packages=(-r requirements-build.txt pyparsing pytest pluggy iniconfig packaging pygments hypothesis
+  sortedcontainers attrs tqdm)
 if [ "${1:-}" = --gather ]; then
   exec python3 -m pip download --quiet --no-deps --only-binary=:all: --python-version "$2" \
     --dest build/wheels "${packages[@]}"

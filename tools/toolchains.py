@@ -32,23 +32,24 @@ class Toolchain:
     compiler: list[str]
     torch: Path  # the package, whose headers and libraries are used
     python_headers: Path = Path(sysconfig.get_path("include"))
-    libraries: tuple[str, ...] = ()  # without any, the process supplies Python's functions
+    own_link_flags: tuple[str, ...] = ("-ldl",)
 
     @staticmethod
     def for_windows(torch: Path, python: Path) -> "Toolchain":
         # Zig would otherwise forbid AVX-512's full width, even in the files that ask for it.
         compiler = [*zig("x86_64-windows-gnu"), "-mevex512"]
         library = python / "libs/python{}{}.lib".format(*sys.version_info)
-        return Toolchain("win32", compiler, torch, python / "include", (str(library),))
+        # Zig builds its own libraries at its first link. These flags leave out debugging's.
+        return Toolchain("win32", compiler, torch, python / "include", ("-O2", "-s", str(library)))
 
     @staticmethod
     def for_macos(torch: Path, python: Path) -> "Toolchain":
         """From another system, to check the code. A Mac uses its own compiler."""
         name = "python{}.{}".format(*sys.version_info)
         # The environment has a Mac's C++ library, which Zig would take minutes to build.
-        libraries = ("-nostdlib++", *(f"{python}/lib/lib{each}.dylib" for each in (name, "c++.1")))
+        flags = ("-nostdlib++", *(f"{python}/lib/lib{each}.dylib" for each in (name, "c++.1")))
         compiler = zig("aarch64-macos.14.0")
-        return Toolchain("darwin", compiler, torch, python / "include" / name, libraries)
+        return Toolchain("darwin", compiler, torch, python / "include" / name, flags)
 
     @staticmethod
     def chosen() -> "Toolchain":
@@ -64,6 +65,9 @@ class Toolchain:
                 f"{compiler[0]} was not found. Install a C++20 compiler (on Debian, `apt install "
                 "g++`, and on macOS, `xcode-select --install`), or name one in CXX"
             )
+        if sys.platform == "darwin":  # where the process supplies Python's functions only if asked
+            flags = ("-undefined", "dynamic_lookup")
+            return Toolchain("darwin", compiler, torch, own_link_flags=flags)
         return Toolchain(sys.platform, compiler, torch)
 
     def compile_flags(self) -> list[str]:
@@ -79,12 +83,8 @@ class Toolchain:
         """Torch has loaded its libraries by the time that ours is, so they need no search path."""
         folder = self.torch / "lib"
         if self.system == "win32":
-            # Zig builds its own libraries at its first link. These flags leave out debugging's.
-            libraries = ["-O2", "-s", *(str(folder / f"{name}.lib") for name in torch_libraries)]
+            libraries = [str(folder / f"{name}.lib") for name in torch_libraries]
         else:
             libraries = [f"-L{folder}", *(f"-l{name}" for name in torch_libraries)]
-        if self.libraries:
-            libraries += self.libraries
-        else:
-            libraries += ["-undefined", "dynamic_lookup"] if self.system == "darwin" else ["-ldl"]
-        return ["-shared", *libraries, *shlex.split(os.environ.get("LDFLAGS", ""))]
+        users = shlex.split(os.environ.get("LDFLAGS", ""))
+        return ["-shared", *libraries, *self.own_link_flags, *users]

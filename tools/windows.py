@@ -35,14 +35,14 @@ assert ours == linux and flash_ext._C.selected_isa() == linux[0], (ours, linux)
 """
 
 
-def wine(*command: object) -> None:
+def wine(*command: object, **variables: str) -> None:
     """Windows programs get pipes, since they cannot use a Linux file as a standard stream."""
-    environment = {k: v for k, v in os.environ.items() if not k.startswith("PYTHON")} | ENVIRONMENT
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith("PYTHON")}
     program = shutil.which("wine64", path=f"/usr/lib/wine:{os.environ['PATH']}") or "wine"
     with subprocess.Popen(
         [program, *map(str, command)],
         cwd=TESTS,
-        env=environment,
+        env=inherited | ENVIRONMENT | variables,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -54,8 +54,8 @@ def wine(*command: object) -> None:
         sys.exit(f"failed under Wine: {' '.join(map(str, command))}")
 
 
-def python(*arguments: object) -> None:
-    wine(PYTHON / "python.exe", *arguments)
+def python(*arguments: object, **variables: str) -> None:
+    wine(PYTHON / "python.exe", *arguments, **variables)
 
 
 def pip_install(*arguments: object) -> None:
@@ -64,17 +64,21 @@ def pip_install(*arguments: object) -> None:
     )
 
 
-def set_up() -> None:
-    if shutil.which("wine") is None:
-        sys.exit("Wine is not installed. On Debian, run `apt install wine wine64`")
-    TESTS.mkdir(parents=True, exist_ok=True)
+def fetch_python() -> None:
     if (done := FOLDER / f"{foreign.TORCH}.done").exists():
         return
+    shutil.rmtree(FOLDER, ignore_errors=True)
     foreign.create_python("win-64", PYTHON, "vcomp14")
+    foreign.unpack_torch("win_amd64", PYTHON / "Lib/site-packages")
+    done.touch()
+
+
+def start_wine() -> None:
+    if shutil.which("wine") is None:
+        sys.exit("Wine is not installed. On Debian, run `apt install wine wine64`")
+    TESTS.mkdir(exist_ok=True)
     wine("winecfg", "-v", "win10")
     python("-m", "ensurepip")
-    pip_install(foreign.TORCH)
-    done.touch()
 
 
 def build_wheel() -> Path:
@@ -104,8 +108,7 @@ def test(wheel: Path, arguments: list[str]) -> None:
     # Wine does not ask Linux for AMX's registers.
     python("-c", SAME_INSTRUCTION_SETS, *(name for name in _C.supported_isas() if name != "amx"))
     python("examples/train_characters.py", "--seconds=2", "--context=64")
-    ENVIRONMENT["OMP_WAIT_POLICY"] = "passive"  # as for `make test`
-    python("-m", "pytest", "--part", "quick", *arguments)
+    python("-m", "pytest", "--part", "quick", *arguments, OMP_WAIT_POLICY="passive")
 
 
 def main() -> None:
@@ -113,12 +116,15 @@ def main() -> None:
     parser.add_argument("job", choices=["wheel", "test", "python"])
     parser.add_argument("rest", nargs=argparse.REMAINDER, help="for pytest, or for Python")
     arguments = parser.parse_args()
-    set_up()
-    if arguments.job == "python":
-        return python(*arguments.rest)
-    wheel = build_wheel()
+    fetch_python()
+    if arguments.job == "wheel":
+        build_wheel()
+        return
+    start_wine()
     if arguments.job == "test":
-        test(wheel, arguments.rest)
+        test(build_wheel(), arguments.rest)
+    else:
+        python(*arguments.rest)
 
 
 if __name__ == "__main__":

@@ -17,10 +17,6 @@ void run_epilogue(const Epilogue& job, const Threads& threads) {
   (job.out.dtype == DType::kFloat64 ? epilogue<double> : epilogue<float>)(job, threads);
 }
 
-void run_matmul(const Matmul& job, const Epilogue& then, const Threads& threads) {
-  (job.out.dtype == DType::kFloat64 ? matmul<double> : matmul<float>)(job, then, threads);
-}
-
 double run_multiply_adds(double operations, DType dtype) {
   return (dtype == DType::kFloat64 ? multiply_adds<double> : multiply_adds<float>)(operations);
 }
@@ -29,7 +25,7 @@ constexpr Kernels kKernels{kAttention<WideProducts<float>>,
                            kAttention<WideProducts<double>>,
                            run_row_search,
                            run_epilogue,
-                           run_matmul,
+                           matmul<float>,
                            run_multiply_adds};
 
 }  // namespace

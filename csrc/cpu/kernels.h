@@ -22,7 +22,7 @@ struct Kernels {
   AttentionKernels floats, doubles;
   void (*find_idle_rows)(const RowSearch&, const Threads&);
   void (*epilogue)(const Epilogue&, const Threads&);
-  void (*matmul)(const Matmul&, const Epilogue&, const Threads&);
+  void (*matmul)(const Matmul&, const Epilogue&, const Threads&);  // for all types but float64
   // Runs at least this many floating-point operations as bare multiply-adds in registers, on the
   // calling thread, and returns how many. Timing it gives the processor's arithmetic limit.
   double (*multiply_adds)(double operations, DType);

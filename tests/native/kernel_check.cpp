@@ -248,7 +248,8 @@ int main(int, char** arguments) {
     cpu::select_isa(isa);
     for (int i = 0; i < count; ++i, ++total) {
       cpu::prefers_small_tiles = between(0, 1);
-      (i / 4 % 4 ? check_attention : check_linear)(DType(i % 4));
+      const DType dtype = DType(i % 4);
+      (i / 4 % 4 || dtype == DType::kFloat64 ? check_attention : check_linear)(dtype);
     }
     std::printf("%s ", isa.c_str());
   }
