@@ -99,7 +99,8 @@ class Graph:
     def run(self) -> None:
         self._file.close()
         jobs = os.environ.get("MAX_JOBS") or str(os.cpu_count())
-        subprocess.run([Path(ninja.BIN_DIR, "ninja"), "-j", jobs], cwd=self.folder, check=True)
+        command = [str(Path(ninja.BIN_DIR, "ninja")), "-j", jobs]
+        subprocess.run(command, cwd=self.folder, env=self.toolchain.environment(), check=True)
 
 
 def add_cpu(graph: Graph) -> Path:

@@ -70,6 +70,11 @@ class Toolchain:
             return Toolchain("darwin", compiler, torch, own_link_flags=flags)
         return Toolchain(sys.platform, compiler, torch)
 
+    def environment(self) -> dict[str, str]:
+        """Zig's own C++ library draws thousands of warnings, and no flag reaches its build."""
+        quiet = {"CCC_OVERRIDE_OPTIONS": "#+-Wno-nullability-completeness"}
+        return {**os.environ, **(quiet if self.system == "win32" else {})}
+
     def compile_flags(self) -> list[str]:
         torch = self.torch / "include"
         includes = [torch, torch / "torch/csrc/api/include", self.python_headers]

@@ -132,6 +132,7 @@ class Worker {
 
   // The tile's scaled and masked scores. `cap_slopes`, if given, gets the soft cap's derivative.
   void compute_scores(const Tile& tile, Rows<T> scores, Rows<T> cap_slopes = {}) {
+    if (tile.queries.size() >= kCell) prefetch_masks(tile);
     for_each_run(tile, keys_, key_, kForScores, [&](Range rows, Index before) {
       products_.scores(keys_, rows, queries_, queries_of(tile), scores.from(before));
     });
@@ -159,6 +160,14 @@ class Worker {
   KeyRows key_, value_;
 
  private:
+  // A tile reads a short piece of each row of a mask, which no core foresees.
+  void prefetch_masks(const Tile& tile) {
+    for (int m = problem_.block_map ? 1 : 0; m < kMasks; ++m) {
+      if (tile.masked[m].empty() || problem_.masks[m].layout().row_stride == 0) continue;
+      products_.lookahead.add(problem_.masks[m].at(task_.head).block(tile.queries, tile.masked[m]));
+    }
+  }
+
   typename Products::QueryBlock queries_;
   Scratch<Tile> tiles_;
   Bundle bundle_;
