@@ -115,11 +115,11 @@ bool Schedule::fits_in_cache() const { return input_bytes() <= 4 * kCachedBytes 
 // With little arithmetic for each byte, a core that reads in order does best by itself.
 bool Schedule::gains_by_prefetching() const {
   const auto is_dense = [](const Matrix& m) { return m.row_stride == m.cols && m.col_stride == 1; };
-  const bool reads_in_order =
-      !problem_.pages && is_dense(problem_.key.layout()) && is_dense(problem_.value.layout());
+  if (fits_in_cache()) return false;
+  if (problem_.pages || !is_dense(problem_.key.layout()) || !is_dense(problem_.value.layout()))
+    return true;
   const double per_word = 4.0 * problem_.longest(false) / size_of(problem_.dtype());
-  const bool is_light = per_word <= (input_bytes() > kLastLevelBytes ? 1 : 4);
-  return !fits_in_cache() && !(reads_in_order && is_light);
+  return per_word > (input_bytes() > kLastLevelBytes ? 1 : 4);
 }
 
 Task Schedule::task_of(const Task& block, Index head) const {

@@ -163,11 +163,12 @@ FLASH_INLINE void cover_column(Scalars<T> a, Rows<Right> b, Index rows, Index de
                                Lookahead& lookahead) {
   constexpr int kMostRows = 8, kTallest = std::min(kMostRows, kTileAccumulators / kVectors);
   constexpr int kSmall = kHasSmallTiles && kVectors == 2 ? kBusyAccumulators / 2 : kTallest;
+  // These tables all have one length, or GCC 12 merges their subscripts and warns of the bounds.
   static constexpr auto kByHeight = []<int... kRows>(std::integer_sequence<int, kRows...>) {
     using Column = decltype(&tile_column<T, Arithmetic, 1, kVectors, Right>);
     return std::array<Column, kMostRows>{tile_column<T, Arithmetic, kRows + 1, kVectors, Right>...};
   }(std::make_integer_sequence<int, kTallest>{});
-  const bool is_small = takes_small_tiles();
+  const bool is_small = takes_small_tiles();  // each side then divides by a constant
   Index count = is_small ? rows / kSmall : rows / kTallest;
   Index rest = is_small ? rows % kSmall : rows % kTallest;
   if (rest > 0 && rest * kVectors < kBusyAccumulators && count > 0) {
